@@ -1,0 +1,62 @@
+"""The matrix product, which every dense or grouped convolution becomes too."""
+
+from onnx2gpu.graph.dtypes import BOOL
+from onnx2gpu.graph.movement import move_axis, reshape, squeeze, unsqueeze
+from onnx2gpu.graph.reduction import reduce
+from onnx2gpu.graph.sizes import Shape, ceil_div, hint, product, same
+from onnx2gpu.graph.tensor import Tensor, broadcast_shape, full
+from onnx2gpu_runtime.errors import ModelError
+
+TYPICAL_TILE = 64
+"""A product reads each operand about once for this many rows of the other."""
+
+
+class Packed(Tensor):
+    """Its input, to be read about `rereads` times in vectors along `axis`.
+
+    The planner decides whether that is worth storing it in such a layout first.
+    """
+
+    def __init__(self, x: Tensor, axis: int, rereads: int) -> None:
+        super().__init__(x.shape, x.dtype, x)
+        self.axis, self.rereads = axis % x.rank, rereads
+
+
+class MatMul(Tensor):
+    """The product of [..., M, K] and the transpose of [..., N, K], with broadcasting."""
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
+        super().__init__((*batch, a.shape[-2], b.shape[-2]), a.dtype, a, b)
+
+
+def rereads(other_rows: Shape) -> int:
+    return ceil_div(hint(product(other_rows)), TYPICAL_TILE)
+
+
+def contract(a: Tensor, b: Tensor) -> Tensor:
+    """Multiply [..., M, K] by the transpose of [..., N, K]."""
+    if a.dtype != b.dtype or a.dtype == BOOL:
+        raise ModelError(f"cannot multiply matrices of {a.dtype} and {b.dtype}")
+    product_ = MatMul(a, b)
+    if a.is_empty or b.is_empty:
+        return full(product_.shape, 0, a.dtype)
+    # One row would waste a tile, and tiles hold no 64-bit values.
+    if same(a.shape[-2], 1) or a.dtype.itemsize == 8:
+        return squeeze(reduce("add", unsqueeze(a, -2) * unsqueeze(b, -3), [-1]), -1)
+    return product_
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """As `numpy.matmul`."""
+    if not a.rank or not b.rank or a.shape[-1] != b.shape[max(-2, -b.rank)]:
+        raise ModelError(f"cannot multiply the shapes {list(a.shape)} and {list(b.shape)}")
+    if b.rank == 1:
+        return squeeze(matmul(a, unsqueeze(b, -1)), -1)
+    if b.rank == 2 and a.rank != 2:
+        rows = reshape(a, [product(a.shape[:-1]), a.shape[-1]])
+        return reshape(matmul(rows, b), [*a.shape[:-1], b.shape[-1]])
+    if a.rank == 1:
+        return squeeze(matmul(unsqueeze(a, 0), b), -2)
+    left = Packed(a, -1, rereads(b.shape[-1:]))
+    return contract(left, Packed(move_axis(b, -1, -2), -1, rereads(a.shape[-2:-1])))

@@ -1,0 +1,213 @@
+"""Convolution and pooling over any number of spatial axes, on [batch, channels, ...]."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnx2gpu.graph.contraction import Packed, contract, rereads
+from onnx2gpu.graph.movement import (
+    Position,
+    concat,
+    move_axis,
+    narrow,
+    pad,
+    reindex,
+    replaced,
+    reshape,
+    transpose,
+    unflatten_position,
+    unsqueeze,
+)
+from onnx2gpu.graph.reduction import Combiner, identity, reduce
+from onnx2gpu.graph.sizes import Shape, Size, ceil_div, product
+from onnx2gpu.graph.tensor import Constant, Tensor, dimensions, full
+from onnx2gpu_runtime.errors import ModelError
+
+CHANNEL_VECTOR = 8
+"""Channels are padded to a multiple of this, so that no vector straddles two taps."""
+MIN_GROUP_WIDTH = 16
+"""Narrower groups are merged, with zeros between them, to fill a matrix fragment."""
+MAX_WINDOW_WIDTH = 16
+"""The window kernel keeps a row of weights in registers."""
+MAX_WINDOW_TAPS = 1024
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a window slides. Each field has an entry for each spatial axis."""
+
+    kernel: Sequence[int]
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    before: Sequence[Size]
+    after: Sequence[Size]
+
+    @property
+    def spans(self) -> list[int]:
+        return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
+
+    def output(self, lengths: Shape) -> Shape:
+        axes = zip(lengths, self.before, self.after, self.spans, self.strides, strict=True)
+        output = [(n + a + b - span) // stride + 1 for n, a, b, span, stride in axes]
+        if any(length < 0 for length in output):
+            raise ModelError(f"a window of {self.spans} does not fit in {list(lengths)}")
+        return dimensions(output)
+
+    def source(self, output: Position, tap: Position) -> Position:
+        """Where a tap of an output position lies in the padded input."""
+        axes = zip(output, self.strides, tap, self.dilations, strict=True)
+        return tuple(o * stride + t * dilation for o, stride, t, dilation in axes)
+
+
+class Window(Tensor):
+    """Combines each window of its padded input, weighted by [*kernel, channels] if given."""
+
+    def __init__(
+        self, combiner: Combiner, geometry: Geometry, shape: Shape, *inputs: Tensor
+    ) -> None:
+        super().__init__(shape, inputs[0].dtype, *inputs)
+        self.combiner, self.geometry = combiner, geometry
+
+
+def windows(x: Tensor, geometry: Geometry, fill: float) -> Tensor:
+    """A view of every window, as [batch, channels, *output, *kernel]."""
+    rank = x.rank
+    return reindex(
+        pad(x, geometry.before, geometry.after, fill),
+        (*x.shape[:2], *geometry.output(x.shape[2:]), *geometry.kernel),
+        lambda p: (*p[:2], *geometry.source(p[2:rank], p[rank:])),
+    )
+
+
+def pool(
+    combiner: Combiner, x: Tensor, geometry: Geometry, weights: Tensor | None = None
+) -> Tensor:
+    """Combine each window of each channel. `weights` is [channels, *kernel]."""
+    shape = (*x.shape[:2], *geometry.output(x.shape[2:]))
+    fill, taps = identity(combiner, x.dtype), math.prod(geometry.kernel)
+    if x.is_empty:
+        return full(shape, fill, x.dtype)
+    x = Packed(x, 1, ceil_div(taps, math.prod(geometry.strides)))
+    if geometry.kernel[-1] > MAX_WINDOW_WIDTH or taps > MAX_WINDOW_TAPS:
+        values = windows(x, geometry, fill)
+        if weights is not None:
+            values = values * unsqueeze(weights, *range(1, x.rank - 1))
+        return reshape(reduce(combiner, values, range(x.rank, values.rank)), shape)
+    inputs = [pad(x, geometry.before, geometry.after, fill)]
+    if weights is not None:
+        inputs.append(Packed(move_axis(weights, 0, -1), -1, rereads(shape[2:])))
+    return Window(combiner, geometry, shape, *inputs)
+
+
+def convolve(x: Tensor, weights: Tensor, geometry: Geometry, groups: int) -> Tensor:
+    """`weights` is [outputs, channels / groups, *kernel]."""
+    outputs, width = int(weights.shape[0]), int(weights.shape[1])
+    if x.shape[1] != width * groups or outputs % groups:
+        raise ModelError(
+            f"weights of {list(weights.shape)} in {groups} groups "
+            f"do not fit an input of {list(x.shape)}"
+        )
+    if width == 1 and groups > 1:
+        copies = outputs // groups
+        if copies > 1:
+            x = reindex(x, replaced(x.shape, 1, outputs), lambda p: replaced(p, 1, p[1] // copies))
+        return pool("add", x, geometry, reshape(weights, [outputs, *geometry.kernel]))
+    if groups > 1 and isinstance(weights, Constant):
+        weights, groups = _merge_groups(weights, groups)
+    return _convolve_as_product(x, weights, geometry, groups)
+
+
+def _merge_groups(weights: Tensor, groups: int) -> tuple[Tensor, int]:
+    """Join narrow groups into block-diagonal wider ones."""
+    outputs, width, *kernel = weights.shape
+    merged = math.gcd(groups, MIN_GROUP_WIDTH // math.gcd(MIN_GROUP_WIDTH, int(width)))
+    if width >= MIN_GROUP_WIDTH or merged == 1:
+        return weights, groups
+    blocks = reshape(weights, [groups // merged, merged, outputs // groups, width, -1])
+    diagonal = [
+        pad(narrow(blocks, 1, i, 1), [i * width, 0], [(merged - 1 - i) * width, 0])
+        for i in range(merged)
+    ]
+    return reshape(concat(diagonal, 1), [outputs, merged * width, *kernel]), groups // merged
+
+
+def _convolve_as_product(x: Tensor, weights: Tensor, geometry: Geometry, groups: int) -> Tensor:
+    """Multiply a view of [groups, pixels, taps and channels] by the weights."""
+    outputs, width, *kernel = weights.shape
+    pixels = (x.shape[0], *geometry.output(x.shape[2:]))
+    if x.is_empty:
+        return full((pixels[0], outputs, *pixels[1:]), 0, x.dtype)
+    taps = math.prod(geometry.kernel)
+    extra = -width % CHANNEL_VECTOR if groups == 1 and width > CHANNEL_VECTOR and taps > 1 else 0
+    overlap = ceil_div(taps, math.prod(geometry.strides))
+    packed = Packed(x, 1, overlap * rereads((outputs // groups,)))
+    padded = pad(packed, [0, *geometry.before], [extra, *geometry.after])
+    depth = (*kernel, width + extra)
+
+    def locate(position: Position) -> Position:
+        group, pixel, k = position
+        image, *output = unflatten_position(pixel, pixels)
+        *tap, channel = unflatten_position(k, depth)
+        return image, group * width + channel, *geometry.source(tuple(output), tuple(tap))
+
+    patches = reindex(padded, [groups, product(pixels), product(depth)], locate)
+    filters = pad(move_axis(weights, 1, -1), [0], [extra])
+    filters = reshape(filters, [groups, outputs // groups, product(depth)])
+    result = contract(patches, Packed(filters, -1, rereads(pixels)))
+    result = reshape(move_axis(result, 0, 1), [*pixels, outputs])
+    return move_axis(result, -1, 1)
+
+
+def convolve_transposed(x: Tensor, weights: Tensor, geometry: Geometry, groups: int) -> Tensor:
+    """`weights` is [channels, outputs / groups, *kernel].
+
+    The geometry's padding is cropped from the full result, which negative amounts extend.
+    Each phase of the stride is an ordinary convolution; they share one product, as channels.
+    """
+    channels, width, *_ = weights.shape
+    if x.shape[1] != channels or channels % groups:
+        raise ModelError(
+            f"weights of {list(weights.shape)} in {groups} groups "
+            f"do not fit an input of {list(x.shape)}"
+        )
+    rank, strides = len(geometry.kernel), geometry.strides
+    filters = _phase_filters(weights, geometry, groups)
+    taps = [int(length) for length in filters.shape[2:]]
+    axes = zip(x.shape[2:], strides, geometry.spans, geometry.before, geometry.after, strict=True)
+    lengths = dimensions((n - 1) * s + span - a - b for n, s, span, a, b in axes)
+    # Compute only the whole strides that the crop touches.
+    first = [a // s for a, s in zip(geometry.before, strides, strict=True)]
+    ends = [ceil_div(a + n, s) for a, n, s in zip(geometry.before, lengths, strides, strict=True)]
+    before = [t - 1 - f for t, f in zip(taps, first, strict=True)]
+    after = [end - n for end, n in zip(ends, x.shape[2:], strict=True)]
+    phases = convolve(x, filters, Geometry(taps, [1] * rank, [1] * rank, before, after), groups)
+
+    batch, _, *coarse = phases.shape
+    phases = reshape(phases, [batch, groups, *strides, width, *coarse])
+    interleaved = [axis for i in range(rank) for axis in (3 + rank + i, 2 + i)]
+    result = transpose(phases, [0, 1, 2 + rank, *interleaved])
+    fine = [n * s for n, s in zip(coarse, strides, strict=True)]
+    result = reshape(result, [batch, groups * width, *fine])
+    for i in range(rank):
+        result = narrow(result, 2 + i, geometry.before[i] % strides[i], lengths[i])
+    return result
+
+
+def _phase_filters(weights: Tensor, geometry: Geometry, groups: int) -> Tensor:
+    """Rearrange to [groups * phases * outputs, channels / groups, *taps of one phase]."""
+    channels, width, *_ = weights.shape
+    rank = len(geometry.kernel)
+    for i in range(rank):
+        axis, stride, span = 2 + 2 * i, geometry.strides[i], geometry.spans[i]
+        taps = ceil_div(span, stride)
+        spread = pad(unsqueeze(move_axis(weights, axis, -1), -1), [0], [geometry.dilations[i] - 1])
+        spread = narrow(reshape(spread, [*spread.shape[:-2], -1]), -1, 0, span)
+        spread = reshape(pad(spread, [0], [taps * stride - span]), [*spread.shape[:-1], taps, -1])
+        flipped = narrow(spread, -2, taps - 1, taps, -1)
+        weights = move_axis(move_axis(flipped, -2, axis), -1, axis + 1)
+    weights = reshape(weights, [groups, channels // groups, *weights.shape[1:]])
+    phase_axes, tap_axes = range(4, 4 + 2 * rank, 2), range(3, 3 + 2 * rank, 2)
+    weights = transpose(weights, [0, *phase_axes, 2, 1, *tap_axes])
+    return reshape(
+        weights, [groups * math.prod(geometry.strides) * width, *weights.shape[-rank - 1 :]]
+    )

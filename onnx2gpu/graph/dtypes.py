@@ -1,0 +1,34 @@
+"""Element types."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+UINT8: DType = np.dtype(np.uint8)
+INT32: DType = np.dtype(np.int32)
+UINT32: DType = np.dtype(np.uint32)
+INT64: DType = np.dtype(np.int64)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu"
+
+
+def lowest(dtype: DType) -> float:
+    return -np.inf if is_float(dtype) else 0 if dtype == BOOL else int(np.iinfo(dtype).min)
+
+
+def highest(dtype: DType) -> float:
+    return np.inf if is_float(dtype) else 1 if dtype == BOOL else int(np.iinfo(dtype).max)

@@ -1,0 +1,56 @@
+"""Reading a tensor's values while the graph is built: axes, shapes, pads, scales."""
+
+from typing import Any
+
+import numpy as np
+
+from onnx2gpu.graph.dtypes import is_float
+from onnx2gpu.graph.sizes import Call, Expr, Size
+from onnx2gpu.graph.tensor import Constant, Sizes, Tensor, elements
+from onnx2gpu_runtime.errors import ModelError
+from onnx2gpu_runtime.plan import Array
+
+
+class NotOnHost(Exception):
+    """Asks the tracer to have a tensor computed and read back, and then to try again."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def read_sizes(x: Tensor) -> list[Size]:
+    """The elements of an integer tensor, as formulas that stay right when the values change."""
+    if is_float(x.dtype):
+        raise ModelError(f"expected integers, not {x.dtype}")
+    return [e if isinstance(e, Expr) else int(e) for e in _known(x).flat]
+
+
+def read_ints(x: Tensor) -> list[int]:
+    """The elements of an integer tensor. Other values will need another plan."""
+    return [int(size) for size in read_sizes(x)]
+
+
+def read_array(x: Tensor) -> Array:
+    """The elements of any tensor. Other values will need another plan."""
+    if isinstance(x, Constant):
+        return x.load()
+    values = [_pinned(e) if isinstance(e, Expr) else e for e in _known(x).flat]
+    return np.array(values, x.dtype).reshape([int(length) for length in x.shape])
+
+
+def _known(x: Tensor) -> Array:
+    if x.is_empty:
+        return np.empty(0, object)
+    if not isinstance(x, Constant | Sizes):
+        raise NotOnHost(x)
+    return elements(x)
+
+
+def _bits(value: Any) -> int:
+    return int(np.float64(value).view(np.int64))
+
+
+def _pinned(element: Expr) -> Any:
+    """Guard on an element's value, which may be a float."""
+    int(Call(_bits, element).expr if isinstance(element.value, float) else element)
+    return element.value

@@ -1,0 +1,81 @@
+"""Reductions, and what is built from them. The planner fuses those over the same rows."""
+
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from onnx2gpu.graph.dtypes import INT32, INT64, DType, highest, is_float, lowest
+from onnx2gpu.graph.movement import iota, normal_axis
+from onnx2gpu.graph.sizes import product, same
+from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, fold, full, where
+
+Combiner: TypeAlias = Literal["add", "mul", "min", "max"]
+
+_UFUNCS: dict[Combiner, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+
+
+class Reduce(Tensor):
+    """Combines its input along some axes, which stay with length 1."""
+
+    def __init__(self, combiner: Combiner, x: Tensor, axes: tuple[int, ...]) -> None:
+        super().__init__((1 if i in axes else n for i, n in enumerate(x.shape)), x.dtype, x)
+        self.combiner, self.axes = combiner, axes
+
+
+def identity(combiner: Combiner, dtype: DType) -> float:
+    return {"add": 0, "mul": 1, "min": highest(dtype), "max": lowest(dtype)}[combiner]
+
+
+def reduce(combiner: Combiner, x: Tensor, axes: Iterable[int]) -> Tensor:
+    """The reduced axes stay, with length 1. Floats are accumulated in float32 at least."""
+    normal = {normal_axis(axis, x.rank) for axis in axes}
+    long = tuple(axis for axis in sorted(normal) if not same(x.shape[axis], 1))
+    if not long:
+        return x
+    result = Reduce(combiner, x, long)
+    if x.is_empty:
+        return cast(full(result.shape, identity(combiner, x.dtype), x.dtype), x.dtype)
+    if is_float(x.dtype):
+        return result
+    ufunc = _UFUNCS[combiner]  # integers may be shape arithmetic
+    folded = fold(
+        (combiner, long), lambda a: ufunc.reduce(a, long, keepdims=True), [x], result.shape, x.dtype
+    )
+    return result if folded is None else folded
+
+
+def mean(x: Tensor, axes: Iterable[int]) -> Tensor:
+    normal = {normal_axis(axis, x.rank) for axis in axes}
+    return reduce("add", x, normal) / product(x.shape[axis] for axis in normal)
+
+
+def arg_extreme(combiner: Literal["min", "max"], x: Tensor, axis: int, last: bool) -> Tensor:
+    """Where the first, or last, extreme lies. NaN counts as the extreme, as in NumPy."""
+    axis = normal_axis(axis, x.rank)
+    hits = equal(x, reduce(combiner, x, [axis]))
+    if is_float(x.dtype):
+        hits = hits | apply("isnan", x)
+    positions = iota(x.shape[axis], INT32, trailing=x.rank - axis - 1)
+    misses = 0 if last else x.shape[axis] - 1
+    return cast(reduce("max" if last else "min", where(hits, positions, misses), [axis]), INT64)
+
+
+def softmax(x: Tensor, axes: Iterable[int]) -> Tensor:
+    axes = list(axes)
+    powers = apply("exp", x - reduce("max", x, axes))
+    return powers * (1 / reduce("add", powers, axes))
+
+
+def standardize(x: Tensor, axes: Iterable[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Return `x` with mean 0 and variance 1, its mean, and 1 over its standard deviation."""
+    axes = list(axes)
+    centre = mean(x, axes)
+    deviations = x - centre
+    scale = 1 / apply("sqrt", mean(deviations * deviations, axes) + epsilon)
+    return deviations * scale, centre, scale

@@ -1,0 +1,350 @@
+"""The node type, the leaves of a graph, and elementwise arithmetic.
+
+Nodes are built through functions, which fold what is known on the host instead of making one.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from functools import cache, cached_property, partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnx2gpu.graph import scalars
+from onnx2gpu.graph.dtypes import BOOL, FLOAT32, INT64, DType, is_float, is_integer
+from onnx2gpu.graph.sizes import Call, Expr, Shape, Size, hint, product, same, same_shape
+from onnx2gpu_runtime.errors import ModelError
+from onnx2gpu_runtime.plan import Array
+
+Operand: TypeAlias = "Tensor | Size | float"
+
+SMALL = 4096
+"""Constants of up to this many elements are computed at once, and larger ones on upload."""
+MAX_SIZES = 64
+"""The most elements of a tensor that holds formulas."""
+
+origin: ContextVar[str] = ContextVar("origin", default="")
+"""The name of the model's node that new tensors belong to."""
+
+
+class Tensor:
+    """A node of the graph. `==` is identity; `equal` compares elements."""
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the methods below
+
+    def __init__(self, shape: Iterable[Size], dtype: DType, *inputs: Tensor) -> None:
+        self.shape: Shape = tuple(shape)
+        self.dtype, self.inputs, self.origin = dtype, inputs, origin.get()
+        self.is_fixed: bool = bool(inputs) and all(x.is_fixed for x in inputs)
+        """Whether it derives from constants alone."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        return same(self.size, 0)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return apply("mul", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        """Integers are rounded towards zero."""
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return apply("div", other, self)
+
+    def __mod__(self, other: Operand) -> Tensor:
+        return apply("mod", self, other)
+
+    def __neg__(self) -> Tensor:
+        return apply("neg", self)
+
+    def __abs__(self) -> Tensor:
+        return apply("abs", self)
+
+    def __invert__(self) -> Tensor:
+        return apply("not", self)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return apply("or", self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return apply("xor", self, other)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return apply("less", self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return apply("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return apply("less", other, self)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return apply("less_equal", other, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tensor has no truth value until it is read on the host")
+
+
+class Input(Tensor):
+    """An array that each call supplies."""
+
+
+class Constant(Tensor):
+    """A known array. A large one is loaded anew each time, so that no copy stays in memory."""
+
+    def __init__(self, key: str, shape: Shape, dtype: DType, load: Callable[[], Array]) -> None:
+        super().__init__(shape, dtype)
+        self.key = key
+        """Equal keys mean equal contents, in every trace of a model."""
+        self.load, self.is_fixed = load, True
+
+
+class Sizes(Tensor):
+    """A small tensor that the host computes for each call, such as a shape."""
+
+    def __init__(self, elements: Array, dtype: DType) -> None:
+        super().__init__(elements.shape, dtype)
+        self.elements = elements
+        """An object array of numbers and at least one `Expr`."""
+
+
+class Elementwise(Tensor):
+    """A function from `scalars`. Its inputs are broadcast along their axes of fixed length 1."""
+
+    def __init__(self, function: str, shape: Shape, dtype: DType, *inputs: Tensor) -> None:
+        super().__init__(shape, dtype, *inputs)
+        self.function = function
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def constant(values: Any, dtype: DType | None = None) -> Tensor:
+    """Make a tensor of an array, or of (nested lists of) numbers and sizes."""
+    if dtype is None:
+        dtype = values.dtype if isinstance(values, np.ndarray | np.generic) else INT64
+    array = np.asarray(values, None if isinstance(values, np.ndarray) else object)
+    if array.dtype == object and any(isinstance(element, Expr) for element in array.flat):
+        return Sizes(array, dtype)
+    with np.errstate(over="ignore"):
+        data = array.astype(dtype, copy=False)
+    return Constant(digest(data.shape, dtype.name, data.tobytes()), data.shape, dtype, lambda: data)
+
+
+def elements(x: Tensor) -> Array:
+    """The numbers and formulas in a `Constant` or `Sizes`, as an object array."""
+    if isinstance(x, Sizes):
+        return x.elements
+    assert isinstance(x, Constant)
+    return x.load().astype(np.float64 if is_float(x.dtype) else x.dtype).astype(object)
+
+
+def fold(
+    description: object,
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    shape: Shape,
+    dtype: DType,
+    growth: int = 1,
+) -> Tensor | None:
+    """Apply a NumPy function to known inputs; it must work on object arrays too.
+
+    Returns None if an input is unknown, or if the result would be more than `growth` times
+    their size: it is cheaper to expand a constant on the device than to store the expansion.
+    """
+    size = product(shape)
+    if not isinstance(size, int) or not all(isinstance(length, int) for length in shape):
+        return None
+    constants = [x for x in inputs if isinstance(x, Constant)]
+    if len(constants) < len(inputs):
+        known = all(isinstance(x, Constant | Sizes) and hint(x.size) <= SMALL for x in inputs)
+        if not known or size > MAX_SIZES:
+            return None
+        return constant(np.asarray(function(*map(elements, inputs)), object), dtype)
+
+    def load() -> Array:
+        return np.asarray(function(*(x.load() for x in constants)), dtype)
+
+    stored = sum(hint(x.size) * x.dtype.itemsize for x in inputs)
+    if size > SMALL and size * dtype.itemsize > growth * stored:
+        return None
+    if size <= SMALL:
+        data = load()
+        key = digest(description, shape, dtype.name, [x.key for x in constants])
+        return Constant(key, shape, dtype, lambda: data)
+    return Constant(digest(description, shape, [x.key for x in constants]), shape, dtype, load)
+
+
+def dimensions(shape: Iterable[Size]) -> Shape:
+    """Check a new shape. A length of zero becomes fixed, so that every formula is positive."""
+    shape = tuple(shape)
+    if any(hint(length) < 0 for length in shape):
+        raise ModelError(f"the shape {list(shape)} has a negative length")
+    return tuple(length if length >= 1 else int(length) for length in shape)
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    result: list[Size] = [1] * rank
+    for shape in shapes:
+        for axis, length in enumerate(shape, rank - len(shape)):
+            current = result[axis]
+            if same(length, 1) or same(length, current):
+                continue
+            if same(current, 1):
+                result[axis] = length
+            elif hint(length) == hint(current) and length == current:
+                result[axis] = length if isinstance(length, int) else current
+            elif hint(current) == 1 and current == 1:
+                result[axis] = length
+            elif length != 1:
+                listed = " and ".join(str(list(shape)) for shape in shapes)
+                raise ModelError(f"the shapes {listed} cannot be broadcast together")
+    return tuple(result)
+
+
+def apply(function: str, *operands: Operand, dtype: DType | None = None) -> Tensor:
+    """Apply a function from `scalars`, with broadcasting. Numbers take the tensors' type."""
+    typed = operands[1:] if function == "where" else operands
+    types = {x.dtype for x in typed if isinstance(x, Tensor)}
+    if len(types) > 1:
+        raise ModelError(f"the types {' and '.join(sorted(map(str, types)))} do not match")
+    common = types.pop() if types else dtype or FLOAT32
+    inputs = [x if isinstance(x, Tensor) else _number(x, common) for x in operands]
+    dtype = dtype or (BOOL if function in scalars.PREDICATES else common)
+    return elementwise(function, broadcast_shape(*(x.shape for x in inputs)), dtype, *inputs)
+
+
+def elementwise(function: str, shape: Shape, dtype: DType, *inputs: Tensor) -> Tensor:
+    if any(isinstance(x, Sizes) for x in inputs):
+        each = np.frompyfunc(partial(_on_sizes, function, dtype, inputs), len(inputs), 1)
+    else:
+        each = partial(scalars.compute, function, dtype)  # type: ignore[assignment]
+    lengths = tuple(map(hint, shape))
+    folded = fold(
+        (function, dtype.name), lambda *a: np.broadcast_to(each(*a), lengths), inputs, shape, dtype
+    )
+    return Elementwise(function, shape, dtype, *inputs) if folded is None else folded
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else apply("cast", x, dtype=dtype)
+
+
+def expand(x: Tensor, shape: Iterable[Size]) -> Tensor:
+    """Broadcast `x` and `shape` together."""
+    shape = broadcast_shape(x.shape, dimensions(shape))
+    return x if same_shape(shape, x.shape) else elementwise("copy", shape, x.dtype, x)
+
+
+def full(shape: Iterable[Size], value: Size | float, dtype: DType) -> Tensor:
+    return expand(_number(value, dtype), shape)
+
+
+def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    return apply("where", condition, a, b)
+
+
+def equal(a: Operand, b: Operand) -> Tensor:
+    return apply("equal", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Tensor:
+    """NaN if either is, as in `maximum`."""
+    return apply("min", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Tensor:
+    return apply("max", a, b)
+
+
+def _number(value: Size | float, dtype: DType) -> Tensor:
+    if isinstance(value, Expr):
+        return cast(constant(value), FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype)
+    # Shaders compute in float32 at least, so a number in a formula need not be rounded to half.
+    return constant(value, FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype)
+
+
+_EXACT: dict[str, Callable[..., Any]] = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "neg": lambda a: -a,
+    "equal": lambda a, b: a == b,
+    "less": lambda a, b: a < b,
+    "less_equal": lambda a, b: a <= b,
+    "cast": lambda a: a,
+}
+
+
+def _on_sizes(function: str, dtype: DType, inputs: Sequence[Tensor], *values: Any) -> Any:
+    """Apply a function to one element of each input, keeping a polynomial where there is one."""
+    types = tuple(x.dtype for x in inputs)
+    call = _scalar_function(function, dtype, types)
+    if not any(isinstance(value, Expr) for value in values):
+        return call(*values)
+    if function == "copy":
+        return values[0]
+    if function == "where":
+        return values[1] if values[0] else values[2]
+    # Sizes fit in 32 bits; other numbers may wrap around, which polynomials do not.
+    if (
+        all(t.kind == "i" and t.itemsize >= 4 for t in types)
+        and ((is_integer(dtype) and dtype in (INT64, np.int32)) or function in scalars.PREDICATES)
+        and all(-(2**30) <= value <= 2**30 for value in values if function == "cast")
+    ):
+        if function in _EXACT:
+            return _EXACT[function](*values)
+        if function in ("div", "mod") and values[0] >= 0 and values[1] > 0:
+            return values[0] // values[1] if function == "div" else values[0] % values[1]
+    formulas = [value for value in values if isinstance(value, Expr)]
+    fixed = tuple(None if isinstance(value, Expr) else value for value in values)
+    return Call(_with_fixed(call, fixed), *formulas).expr
+
+
+@cache
+def _scalar_function(function: str, dtype: DType, types: tuple[DType, ...]) -> Callable[..., Any]:
+    def call(*values: Any) -> Any:
+        arrays = [np.asarray(value).astype(t) for value, t in zip(values, types, strict=True)]
+        result = scalars.compute(function, dtype, *arrays)
+        return float(result) if is_float(dtype) else int(result)
+
+    return call
+
+
+@cache
+def _with_fixed(call: Callable[..., Any], fixed: tuple[Any, ...]) -> Callable[..., Any]:
+    """Cached, so that the same arithmetic on the same sizes gives the same formula."""
+
+    def bound(*values: Any) -> Any:
+        supplied = iter(values)
+        return call(*(next(supplied) if value is None else value for value in fixed))
+
+    return bound

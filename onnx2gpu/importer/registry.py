@@ -1,0 +1,63 @@
+"""The table of operators that are implemented natively.
+
+An operator is a function. Its positional parameters are the node's inputs (None where one is
+left out), and its keyword-only parameters are the node's attributes.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Place: TypeAlias = Literal["device", "host", "control"]
+
+CONTEXT = frozenset({"opset", "output_count"})
+"""Keyword parameters that describe the node and are not attributes."""
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    since: int
+    function: Callable[..., Any]
+    place: Place
+    measure: Callable[..., Any] | None
+    keywords: frozenset[str]
+
+    @property
+    def attributes(self) -> frozenset[str]:
+        return self.keywords - CONTEXT
+
+
+OPERATORS: dict[str, list[Operator]] = {}
+"""For each name, its implementations from the newest opset down."""
+
+
+def operator(
+    *names: str, since: int = 1, place: Place = "device", measure: Callable[..., Any] | None = None
+) -> Callable[[Function], Function]:
+    """Register a function for operators from opset `since` until a later registration.
+
+    On the "device", it takes and returns `Tensor`s, or lists of them for sequences. If the
+    shape of its result depends on data, `measure` takes the same arguments and returns a small
+    tensor; that is computed first, and passed before the inputs, readable on the host.
+
+    On the "host", it takes and returns NumPy arrays: this is for what is sequential by nature.
+    A "control" operator takes an `execution.control.Runner` first, and values as they are.
+    """
+
+    def register(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters.values()
+        keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        for name in names:
+            versions = OPERATORS.setdefault(name, [])
+            versions.append(Operator(name, since, function, place, measure, keywords))
+            versions.sort(key=lambda version: -version.since)
+        return function
+
+    return register
+
+
+def lookup(name: str, opset: int) -> Operator | None:
+    return next((version for version in OPERATORS.get(name, ()) if version.since <= opset), None)
