@@ -40,7 +40,7 @@ def reduce(combiner: Combiner, x: Tensor, axes: Iterable[int]) -> Tensor:
         return x
     result = Reduce(combiner, x, long)
     if x.is_empty:
-        return cast(full(result.shape, identity(combiner, x.dtype), x.dtype), x.dtype)
+        return full(result.shape, identity(combiner, x.dtype), x.dtype)
     if is_float(x.dtype):
         return result
     ufunc = _UFUNCS[combiner]  # integers may be shape arithmetic

@@ -265,7 +265,7 @@ def expand(x: Tensor, shape: Iterable[Size]) -> Tensor:
 
 
 def full(shape: Iterable[Size], value: Size | float, dtype: DType) -> Tensor:
-    return expand(_number(value, dtype), shape)
+    return expand(cast(_number(value, dtype), dtype), shape)
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
@@ -286,10 +286,10 @@ def maximum(a: Operand, b: Operand) -> Tensor:
 
 
 def _number(value: Size | float, dtype: DType) -> Tensor:
-    if isinstance(value, Expr):
-        return cast(constant(value), FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype)
     # Shaders compute in float32 at least, so a number in a formula need not be rounded to half.
-    return constant(value, FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype)
+    if is_float(dtype) and dtype.itemsize < FLOAT32.itemsize:
+        dtype = FLOAT32
+    return cast(constant(value), dtype) if isinstance(value, Expr) else constant(value, dtype)
 
 
 _EXACT: dict[str, Callable[..., Any]] = {
