@@ -1,0 +1,33 @@
+"""Which constants may be stored in half precision."""
+
+import numpy as np
+
+from onnx2gpu_runtime.plan import Array
+
+_LARGEST = float(np.finfo(np.float16).max)
+_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
+_FEW_ELEMENTS = 8
+_CHUNK = 1 << 16
+
+
+def survives_half(array: Array) -> bool:
+    """Tell whether float16 holds these floats with no more loss than its normal rounding.
+
+    A few values on their own never do: they are epsilons and scales, whose error would not
+    average out. Nor do masks, which are huge or infinite.
+    """
+    if array.dtype == np.float16:
+        return True
+    if array.size <= _FEW_ELEMENTS:
+        return False
+    values = array.ravel(order="K")
+    squares = 0.0
+    for start in range(0, values.size, _CHUNK):
+        chunk = np.require(values[start : start + _CHUNK], requirements="A")
+        if not -_LARGEST <= float(chunk.min()) <= float(chunk.max()) <= _LARGEST:
+            return False
+        chunk = chunk.astype(np.float32, copy=False)
+        squares += float(np.einsum("i,i", chunk, chunk))
+    # A subnormal is off by no more than the smallest normal number is. Beside a root mean square
+    # of at least that number, this is ordinary rounding.
+    return squares >= values.size * _SMALLEST_NORMAL**2 or not values.any()

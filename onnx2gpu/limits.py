@@ -1,0 +1,20 @@
+"""What a model may ask for. Each limit is far above what real models need."""
+
+from onnx2gpu_runtime.errors import UnsupportedError
+
+MAX_RANK = 16
+"""Axes of one tensor."""
+
+MAX_NESTING = 24
+"""Branches, loop bodies and function calls inside one another."""
+
+MAX_NODES = 500_000
+"""Nodes in all bodies, once functions are inlined."""
+
+MAX_SPARSE_BYTES = 1 << 30
+"""All of a model's sparse constants together, once they are made dense."""
+
+
+def check_limit(amount: int, limit: int, what: str) -> None:
+    if amount > limit:
+        raise UnsupportedError(f"{what} is past the limit of {limit:,}")
