@@ -11,6 +11,9 @@ MAX_NESTING = 24
 MAX_NODES = 500_000
 """Nodes in all bodies, once functions are inlined."""
 
+MAX_INLINED_BYTES = 1 << 29
+"""Function bodies with their constants, counted once for each call."""
+
 MAX_SPARSE_BYTES = 1 << 30
 """All of a model's sparse constants together, once they are made dense."""
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnx2gpu.limits import MAX_RANK
 from onnx2gpu.model import Dimension, Model, Port
+from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.errors import InputError
 from onnx2gpu_runtime.plan import Array
 
@@ -55,9 +56,7 @@ def _contents(port: Port, value: Any, containers: tuple[str, ...]) -> Any:
 
 
 def _tensor(port: Port, value: Any) -> Any:
-    # Importing the class would load Vulkan.
-    on_device = type(value).__name__ == "DeviceArray" and "onnx2gpu" in type(value).__module__
-    tensor = value if on_device else _as_array(port, value)
+    tensor = value if isinstance(value, DeviceArray) else _as_array(port, value)
     shape = tuple(tensor.shape)
     if len(shape) > MAX_RANK:
         raise _refusal(port, f"got {len(shape)} axes, past the limit of {MAX_RANK}")
@@ -65,7 +64,7 @@ def _tensor(port: Port, value: Any) -> Any:
         raise _refusal(port, f"got shape {shape}{_advice(port, shape)}")
     if tensor.dtype == port.dtype:
         return tensor
-    if on_device:
+    if isinstance(tensor, DeviceArray):
         raise _refusal(port, f"got a device array of {tensor.dtype}")
     return _cast(port, tensor)
 
@@ -104,7 +103,8 @@ def _cast(port: Port, array: Array) -> Array:
         if dtype.kind == "b":
             low, high = 0, 1
         else:
-            low, high = ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
+            bounds = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+            low, high = bounds.min, bounds.max
         for extreme in (int(array.min()), int(array.max())):
             if not low <= extreme <= high:
                 raise _refusal(port, f"got {given} with the value {extreme}, which is out of range")

@@ -27,7 +27,7 @@ from onnx2gpu.importer.reader.schemas import (
 )
 from onnx2gpu.importer.reader.tensors import Tensors, UnsupportedTypeError, element_type
 from onnx2gpu.importer.reader.text import text
-from onnx2gpu.limits import MAX_NESTING, MAX_NODES, check_limit
+from onnx2gpu.limits import MAX_INLINED_BYTES, MAX_NESTING, MAX_NODES, check_limit
 from onnx2gpu.model import Body, Initializer, Node
 from onnx2gpu_runtime.errors import ModelError
 
@@ -62,6 +62,7 @@ class GraphReader:
         self._functions = functions
         self._name_counts: dict[str, int] = {}
         self._node_count = 0
+        self._inlined_bytes = 0
 
     def main_body(self, graph: GraphProto, opsets: dict[str, int]) -> Body:
         public = {item.name: text(item.name) for item in (*graph.input, *graph.output)}
@@ -171,6 +172,8 @@ class GraphReader:
     ) -> list[Node]:
         if len(call.inputs) > len(function.input) or any(call.outputs[len(function.output) :]):
             raise ModelError(f"{described(proto)} has more inputs or outputs than its function")
+        self._inlined_bytes += function.ByteSize() + proto.ByteSize()
+        check_limit(self._inlined_bytes, MAX_INLINED_BYTES, "the size of inlined functions")
         scope = replace(scope, opsets=scope.opsets | opset_versions(function.opset_import))
         scope.arguments.update((a.name, a) for a in (*function.attribute_proto, *proto.attribute))
         scope.values.update(dict.fromkeys(function.input, ""))
@@ -223,6 +226,7 @@ class GraphReader:
             case AttributeProto.GRAPH:
                 values = scope.values.new_child()
                 inner = replace(scope, values=values, reserved={}, depth=scope.depth + 1)
+                self._hint_body_inputs(attribute.g, proto, inner)
                 return self._body(attribute.g, inner)
             case AttributeProto.TYPE_PROTO:
                 # Only Optional has one, and an empty optional is the same whatever its type.
@@ -233,6 +237,11 @@ class GraphReader:
                 )
         kind = AttributeProto.AttributeType.Name(attribute.type)
         raise UnsupportedTypeError(f"an attribute of the type {kind}")
+
+    def _hint_body_inputs(self, graph: GraphProto, proto: NodeProto, scope: Scope) -> None:
+        """A body need not declare its inputs' types. They are those of its node's last inputs."""
+        for item, operand in zip(graph.input[::-1], proto.input[::-1], strict=False):
+            self.types.resembles(self._reserve(item.name, scope), self._use(operand, scope, proto))
 
     def _reserve(self, name: str, scope: Scope) -> str:
         """Return the unique name that a value of this scope has, or will have."""

@@ -20,6 +20,7 @@ class Types:
         self._initializers = initializers
         self._known: dict[str, TypeProto] = {}
         self._hints: dict[str, TypeProto] = {}
+        self._originals: dict[str, str] = {}
         self._pending: deque[tuple[Node, NodeProto, Schema | None]] = deque()
         self.overridable: set[str] = set()
 
@@ -35,6 +36,10 @@ class Types:
         """Record what the model claims, for use where inference cannot tell."""
         if declared.WhichOneof("value"):
             self._hints[name] = declared
+
+    def resembles(self, name: str, other: str) -> None:
+        """Record that a value has another's type, though perhaps not its shape."""
+        self._originals[name] = other
 
     def note(self, node: Node, proto: NodeProto, schema: Schema | None) -> None:
         self._pending.append((node, proto, schema))
@@ -56,6 +61,8 @@ class Types:
         is_vague = known.WhichOneof("value") in (None, "tensor_type")
         if name in self._hints and is_vague and not known.tensor_type.HasField("shape"):
             return _without_lengths(self._hints[name])
+        if name in self._originals:
+            return _without_shape(self._type(self._originals[name]))
         return known
 
     def _infer(self, node: Node, proto: NodeProto, schema: Schema | None) -> list[TypeProto]:

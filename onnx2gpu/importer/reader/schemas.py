@@ -61,7 +61,7 @@ def _schema(operator: str, domain: str, opset: int) -> Schema | None:
     options = [parameter.option for parameter in schema.inputs]
     return Schema(
         schema,
-        {name: int(item.type.value) for name, item in schema.attributes.items()},
+        {name: int(item.type) for name, item in schema.attributes.items()},  # type: ignore[call-overload]
         frozenset(name for name, item in schema.attributes.items() if item.required),
         tuple(index for index, item in enumerate(options) if item == option.Single),
         options.index(option.Variadic) if option.Variadic in options else None,

@@ -13,7 +13,7 @@ from onnx2gpu.model import Dimension, Initializer, Port
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
 ELEMENT_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES.values()}
-_DTYPES_BY_CODE = {code: dtype for dtype, code in ELEMENT_CODES.items()}
+_DTYPES_BY_CODE = {int(code): dtype for dtype, code in ELEMENT_CODES.items()}
 _FIELD_TYPES = {
     "float_data": np.float32,
     "double_data": np.float64,

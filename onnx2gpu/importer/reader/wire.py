@@ -31,12 +31,14 @@ _WAYS_TO_TENSORS: dict[tuple[Any, int], Any] = {
 
 
 def parse_without_weights(data: bytes) -> ModelProto:
+    model = ModelProto()
     try:
-        return ModelProto.FromString(_slimmed(memoryview(data), ModelProto, 0, len(data), depth=0))
+        model.ParseFromString(_slimmed(memoryview(data), ModelProto, 0, len(data), depth=0))
     except DecodeError as error:
         raise ModelError(
             f"this is not an ONNX model, or it is truncated or damaged ({printable(error)})"
         ) from error
+    return model
 
 
 def _slimmed(data: memoryview, message: Any, position: int, end: int, depth: int) -> bytes:
