@@ -1,0 +1,54 @@
+"""Tensors that stay on a device. This module imports without a Vulkan loader."""
+
+import math
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from .errors import InputError
+from .plan import Array
+
+if TYPE_CHECKING:
+    from .array_pool import ArrayPool, Slot
+
+
+class DeviceArray:
+    """A C-order tensor in device memory, which any Session on that device takes as an input."""
+
+    __slots__ = ("__weakref__", "dtype", "pool", "shape", "slot")
+
+    def __init__(
+        self, pool: "ArrayPool", slot: "Slot", shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
+        self.pool = pool
+        self.slot = slot
+        self.shape = shape
+        self.dtype = dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def numpy(self) -> Array:
+        """Copy it to the host."""
+        array = np.empty(self.shape, self.dtype)
+        self.pool.read(self.slot, array.reshape(-1).view(np.uint8))
+        return array
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
+
+    def __reduce__(self) -> NoReturn:
+        # Two arrays over one slot would each give it back.
+        raise InputError("a DeviceArray cannot be pickled or copied: call its numpy() first")
+
+    def __del__(self) -> None:
+        self.pool.give_back(self.slot)

@@ -1,0 +1,59 @@
+"""The one open `Device` for each GPU, which all Sessions of a process share."""
+
+import logging
+import os
+import threading
+
+from . import discovery
+from .adapter import Adapter
+from .array_pool import ArrayPool
+from .context import FORKED, Context
+from .discovery import DeviceInfo
+from .errors import DeviceError
+from .memory import Allocator
+from .pipelines import Pipelines
+from .transfers import Transfers
+
+_log = logging.getLogger("onnx2gpu")
+_lock = threading.Lock()
+_open: dict[int, "Device"] = {}
+
+
+class Device:
+    def __init__(self, info: DeviceInfo, adapter: Adapter) -> None:
+        self.info = info
+        self.capabilities = info.capabilities
+        properties = adapter.properties
+        self.identity = (
+            f"{info.name} {properties.vendorID:x}:{properties.deviceID:x} {info.driver} "
+            f"{properties.driverVersion:x} {bytes(properties.pipelineCacheUUID).hex()}"
+        )
+        """Names the device and its driver, for the keys of cached results."""
+        self.context = Context(adapter)
+        self.allocator = Allocator(self.context)
+        self.transfers = Transfers(self.context, self.allocator)
+        self.arrays = ArrayPool(self.context, self.allocator, self.transfers)
+        self.pipelines = Pipelines(self.context, self.identity)
+
+    @property
+    def allocated_bytes(self) -> int:
+        """All the memory held through Vulkan, on the device and on the host."""
+        return self.allocator.allocated_bytes
+
+
+def open_device(index: int | None = None) -> Device:
+    """The device with this index in `discovery.devices()`, or else the best one."""
+    adapters = discovery.adapters()
+    if index is not None and index not in range(len(adapters)):
+        choices = ", ".join(f"{info.index} ({info.name})" for info, _ in adapters)
+        raise DeviceError(f"there is no device {index!r}: choose from {choices}")
+    info, adapter = adapters[index or 0]
+    if adapter.instance.process != os.getpid():
+        raise DeviceError(FORKED)
+    with _lock:
+        device = _open.get(info.index)
+        if device is None or device.context.failure:
+            if index is None and info.kind == "software":
+                _log.warning("No GPU was found: %s runs on the CPU, slowly.", info.name)
+            device = _open[info.index] = Device(info, adapter)
+        return device

@@ -1,0 +1,136 @@
+"""Allocates device and host memory, each block under one buffer."""
+
+import threading
+from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from . import vk
+from .context import Context
+from .errors import DeviceError
+from .plan import Array
+from .vk import NULL, CData, ffi, lib
+
+_LOCAL = lib.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+_MAPPABLE = lib.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | lib.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+_CACHED = lib.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+_USAGE = (
+    lib.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+    | lib.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+    | lib.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+)
+
+
+class Place(Enum):
+    DEVICE = auto()
+    UPLOAD = auto()
+    """On the device, and mapped if all of its main heap can be. Very slow for the host to read."""
+    HOST = auto()
+    """Always mapped, and cached where possible."""
+
+
+class Block:
+    """One allocation, which is freed with its last reference."""
+
+    def __init__(
+        self, buffer: vk.Handle, memory: vk.Handle, nbytes: int, mapped: Array | None
+    ) -> None:
+        self._handles = buffer, memory
+        self.buffer = buffer.raw
+        self.address = vk.address(buffer.raw)
+        """The buffer's handle as a number."""
+        self.nbytes = nbytes
+        self.mapped = mapped
+        """The contents as bytes, if the host can reach them. Views keep the memory alive."""
+
+    def view(self, offset: int, nbytes: int) -> Array:
+        assert self.mapped is not None
+        return self.mapped[offset : offset + nbytes]
+
+
+class Region(NamedTuple):
+    block: Block
+    offset: int
+
+
+def aligned(nbytes: int, alignment: int) -> int:
+    return -(-nbytes // alignment) * alignment
+
+
+class Allocator:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lock = threading.RLock()
+        self.allocated_bytes = 0
+        adapter = context.adapter
+        self.largest_block: int = adapter.core_1_1.maxMemoryAllocationSize
+        if adapter.has_1_3:
+            largest_buffer = adapter.query("Maintenance4Properties").maxBufferSize
+            self.largest_block = min(self.largest_block, largest_buffer)
+        self._types = self._choose_types()
+        self.maps_uploads = bool(self._flags(self._types[Place.UPLOAD]) & _MAPPABLE == _MAPPABLE)
+
+    def allocate(self, nbytes: int, place: Place) -> Block:
+        context = self._context
+        memory_type = self._types[place]
+        heap = context.adapter.memory.memoryTypes[memory_type].heapIndex
+        limit = min(self.largest_block, context.adapter.memory.memoryHeaps[heap].size)
+        action = f"allocate {nbytes:,} bytes"
+        if nbytes > limit:
+            raise DeviceError(f"cannot {action}: out of device memory (at most {limit:,} at once)")
+
+        buffer, needs = self._create_buffer(nbytes)
+        info = vk.struct(
+            "VkMemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=memory_type
+        )
+        raw = ffi.new("VkDeviceMemory *")
+        context.check(lib.vkAllocateMemory(context.raw, info, NULL, raw), action)
+        memory = context.own(raw[0], partial(self._free, nbytes))
+        with self._lock:
+            self.allocated_bytes += nbytes
+        context.check(lib.vkBindBufferMemory(context.raw, buffer.raw, memory.raw, 0), action)
+
+        mapped = None
+        if place is Place.HOST or (place is Place.UPLOAD and self.maps_uploads):
+            start = ffi.new("void **")
+            context.check(lib.vkMapMemory(context.raw, memory.raw, 0, needs.size, 0, start), action)
+            mapped = np.frombuffer(ffi.buffer(vk.holding(start[0], memory), nbytes), np.uint8)
+        return Block(buffer, memory, nbytes, mapped)
+
+    def _free(self, nbytes: int, device: CData, memory: CData, callbacks: CData) -> None:
+        lib.vkFreeMemory(device, memory, callbacks)
+        with self._lock:
+            self.allocated_bytes -= nbytes
+
+    def _create_buffer(self, nbytes: int) -> tuple[vk.Handle, CData]:
+        buffer = self._context.create("Buffer", size=nbytes, usage=_USAGE)
+        needs = ffi.new("VkMemoryRequirements *")
+        lib.vkGetBufferMemoryRequirements(self._context.raw, buffer.raw, needs)
+        return buffer, needs
+
+    def _flags(self, memory_type: int) -> int:
+        return int(self._context.adapter.memory.memoryTypes[memory_type].propertyFlags)
+
+    def _choose_types(self) -> dict[Place, int]:
+        """Buffers of one usage all accept the same types, and the driver lists the best first."""
+        adapter = self._context.adapter
+        accepted = self._create_buffer(1)[1].memoryTypeBits
+        ordinary = [
+            index
+            for index in range(adapter.memory.memoryTypeCount)
+            if accepted >> index & 1 and not self._flags(index) & ~(_LOCAL | _MAPPABLE | _CACHED)
+        ]
+
+        def having(flags: int) -> list[int]:
+            return [index for index in ordinary if self._flags(index) & flags == flags]
+
+        heap = adapter.main_heap()
+        main = [i for i in ordinary if adapter.memory.memoryTypes[i].heapIndex == heap]
+        device = (main or having(_LOCAL))[0]
+        return {
+            Place.DEVICE: device,
+            Place.UPLOAD: next((i for i in having(_MAPPABLE) if i in main), device),
+            Place.HOST: (having(_MAPPABLE | _CACHED) or having(_MAPPABLE))[0],
+        }

@@ -1,0 +1,137 @@
+"""Builds compute pipelines in parallel, and keeps them in memory and on disk."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from . import cache, compiler, host, vk
+from .context import Context
+from .plan import MAX_CONSTANTS, Shader
+from .vk import NULL, ffi, lib
+
+_KEPT = 1024
+"""How many recently used pipelines outlive their programs."""
+_CACHE_HEADER_BYTES = 32
+
+
+class Layout(NamedTuple):
+    """Some storage buffers in set 0, and all the push constants that Vulkan guarantees."""
+
+    descriptors: vk.Handle
+    pipeline: vk.Handle
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    handle: vk.Handle
+    layout: Layout
+
+
+class Pipelines:
+    def __init__(self, context: Context, identity: str) -> None:
+        self._context = context
+        self._identity = identity
+        self._lock = context.user_lock()
+        self._layouts: dict[int, Layout] = {}
+        self._alive = weakref.WeakValueDictionary[Shader, Pipeline]()
+        self._recent = OrderedDict[Shader, Pipeline]()
+        self.built = 0
+        """How many pipelines were made, with or without help from the disk."""
+
+    def get(self, shaders: Sequence[Shader]) -> list[Pipeline]:
+        """One pipeline for each shader, built only if the device does not have it yet."""
+        self._context.ensure_ready()
+        with self._lock:
+            known = {shader: self._alive.get(shader) for shader in shaders}
+            found = {shader: pipeline for shader, pipeline in known.items() if pipeline}
+            missing = [shader for shader in known if shader not in found]
+            for count in {shader.bindings for shader in missing} - self._layouts.keys():
+                self._layouts[count] = self._create_layout(count)
+            # The longest take longest, so they must not come last.
+            missing.sort(key=lambda shader: -len(shader.source))
+            pipelines = host.in_parallel(self._build, missing, host.CORES)
+            found.update(zip(missing, pipelines, strict=True))
+            self.built += len(missing)
+
+            self._alive.update(found)
+            for shader, pipeline in found.items():
+                self._recent[shader] = pipeline
+                self._recent.move_to_end(shader)
+            while len(self._recent) > _KEPT:
+                self._recent.popitem(last=False)
+        return [found[shader] for shader in shaders]
+
+    def _create_layout(self, count: int) -> Layout:
+        compute, storage = lib.VK_SHADER_STAGE_COMPUTE_BIT, lib.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+        bindings = [(index, storage, 1, compute) for index in range(count)]
+        descriptors = self._context.create(
+            "DescriptorSetLayout",
+            bindingCount=count,
+            pBindings=ffi.new("VkDescriptorSetLayoutBinding[]", bindings),
+        )
+        pipeline = self._context.create(
+            "PipelineLayout",
+            setLayoutCount=1,
+            pSetLayouts=ffi.new("VkDescriptorSetLayout[]", [descriptors.raw]),
+            pushConstantRangeCount=1,
+            pPushConstantRanges=ffi.new("VkPushConstantRange *", (compute, 0, 4 * MAX_CONSTANTS)),
+        )
+        return Layout(descriptors, pipeline)
+
+    def _build(self, shader: Shader) -> Pipeline:
+        context = self._context
+        spirv = compiler.to_spirv(shader.source, (1, 6) if context.adapter.has_1_3 else (1, 5))
+        code = ffi.new("uint32_t[]", len(spirv) // 4)
+        ffi.memmove(code, spirv, len(spirv))
+        module = context.create("ShaderModule", codeSize=len(spirv), pCode=code)
+        stage = vk.struct(
+            "VkPipelineShaderStageCreateInfo",
+            stage=lib.VK_SHADER_STAGE_COMPUTE_BIT,
+            module=module.raw,
+            pName=ffi.new("char[]", b"main"),
+            **_subgroup_demand(shader.subgroup_size),
+        )
+        layout = self._layouts[shader.bindings]
+        info = vk.struct(
+            "VkComputePipelineCreateInfo",
+            stage=stage[0],
+            layout=layout.pipeline.raw,
+            basePipelineIndex=-1,
+        )
+
+        # A cache for each pipeline lets threads and processes work without sharing a file.
+        key = f"{self._identity} {shader.bindings} {shader.subgroup_size}\n{shader.source}"
+        stored = cache.read("pipelines", key)
+        driver_cache = context.create(
+            "PipelineCache",
+            initialDataSize=len(stored or b""),
+            pInitialData=ffi.new("char[]", stored) if stored else NULL,
+        )
+        raw = ffi.new("VkPipeline *")
+        result = lib.vkCreateComputePipelines(context.raw, driver_cache.raw, 1, info, NULL, raw)
+        context.check(result, "build a pipeline")
+        pipeline = Pipeline(context.own(raw[0], lib.vkDestroyPipeline), layout)
+        if stored is None:
+            self._store(key, driver_cache)
+        return pipeline
+
+    def _store(self, key: str, driver_cache: vk.Handle) -> None:
+        device, size = self._context.raw, ffi.new("size_t *")
+        lib.vkGetPipelineCacheData(device, driver_cache.raw, size, NULL)
+        if size[0] > _CACHE_HEADER_BYTES:
+            data = ffi.new("char[]", size[0])
+            if lib.vkGetPipelineCacheData(device, driver_cache.raw, size, data) == lib.VK_SUCCESS:
+                cache.write("pipelines", key, ffi.buffer(data, size[0])[:])
+
+
+def _subgroup_demand(size: int | None) -> dict[str, object]:
+    if size is None:
+        return {}
+    return {
+        "flags": lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT,
+        "pNext": vk.struct(
+            "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size
+        ),
+    }

@@ -1,0 +1,73 @@
+"""A plan made ready for one device: its pipelines built and its weights uploaded."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from .descriptors import Descriptors
+from .device import Device
+from .errors import Error
+from .memory import Region
+from .pipelines import Pipeline
+from .plan import Plan, Role, Weight
+from .weights import Weights
+
+
+class Resources:
+    """What recordings of a program refer to, and so keep alive."""
+
+    def __init__(
+        self, device: Device, plan: Plan, pipelines: list[Pipeline], weights: dict[int, Region]
+    ) -> None:
+        self.pipelines = pipelines
+        self.weights = weights
+        self.descriptors = Descriptors(device.context, plan, pipelines)
+        self.calls = [
+            (dispatch.barrier, pipeline.handle.raw, pipeline.layout.pipeline.raw)
+            for dispatch, pipeline in zip(plan.dispatches, pipelines, strict=True)
+        ]
+        self.spans = np.zeros((len(plan.buffers), 2), np.int64)
+        """The Vulkan buffer and the offset of each weight, and zeros for the other buffers."""
+        for index, (block, offset) in weights.items():
+            self.spans.view(np.uint64)[index] = block.address, offset
+
+
+class Program:
+    """Any number of workspaces of its device may run it at once."""
+
+    def __init__(self, device: Device, plan: Plan, weights: Weights) -> None:
+        self.device = device
+        self.plan = plan
+        self.by_role = {
+            role: np.flatnonzero([buffer.role is role for buffer in plan.buffers]) for role in Role
+        }
+        """Indices into the plan's buffers."""
+        self.device_outputs = [
+            index for index in plan.outputs if plan.buffers[index].role is Role.DEVICE_OUTPUT
+        ]
+        self.read_buffers = {
+            binding.buffer
+            for dispatch in plan.dispatches
+            for binding in dispatch.bindings
+            if binding.reads
+        }
+
+        needed: dict[int, Weight] = {
+            index: buffer.weight for index, buffer in enumerate(plan.buffers) if buffer.weight
+        }
+        device.context.ensure_ready()
+        with ThreadPoolExecutor(1, "onnx2gpu-weights") as background:
+            upload = background.submit(weights.place, list(needed.values()))
+            pipelines = device.pipelines.get([dispatch.shader for dispatch in plan.dispatches])
+            regions = dict(zip(needed, upload.result(), strict=True))
+        self._resources: Resources | None = Resources(device, plan, pipelines, regions)
+
+    @property
+    def resources(self) -> Resources:
+        if self._resources is None:
+            raise Error("the program is closed")
+        return self._resources
+
+    def close(self) -> None:
+        """Let go of the pipelines and weights. A workspace's recordings keep theirs."""
+        self._resources = None

@@ -1,0 +1,102 @@
+"""Turns what a device reports into the record that planning reads."""
+
+from . import quirks
+from .adapter import Adapter
+from .capabilities import Capabilities, MatrixUnit
+from .host import CORES
+from .plan import GRANULE
+from .vk import lib
+
+_BFLOAT16_COMPONENT = 1000141000
+_CACHE_LINE = 128
+_PREFERRED_SUBGROUP = 32
+_PREFERRED_FRAGMENT = 16
+_MAX_BINDINGS = 64
+_MAX_INT32 = (1 << 31) - 1
+_SUBGROUP_OPERATIONS = (
+    lib.VK_SUBGROUP_FEATURE_BASIC_BIT
+    | lib.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT
+    | lib.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+)
+
+
+def capabilities(adapter: Adapter) -> Capabilities:
+    limits, features = adapter.limits, adapter.features
+    software = adapter.properties.deviceType == lib.VK_PHYSICAL_DEVICE_TYPE_CPU
+    max_threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+    subgroup_size = None
+    if subgroups := _subgroups(adapter):
+        subgroup_size, most_subgroups = subgroups
+        max_threads = min(max_threads, subgroup_size * most_subgroups)
+    # Shaders address a binding with signed 32-bit integers.
+    binding_bytes = min(limits.maxStorageBufferRange, _MAX_INT32 + 1)
+    advertised = Capabilities(
+        software=software,
+        multiprocessors=CORES if software else _multiprocessors(adapter),
+        subgroup_size=subgroup_size,
+        matrix=_matrix_unit(adapter) if subgroup_size else None,
+        float16="shaderFloat16" in features,
+        float64="shaderFloat64" in features,
+        int64="shaderInt64" in features,
+        memory_model="vulkanMemoryModel" in features,
+        max_threads=max_threads,
+        max_groups=min(limits.maxComputeWorkGroupCount[0], _MAX_INT32),
+        max_bindings=min(
+            limits.maxPerStageDescriptorStorageBuffers,
+            limits.maxDescriptorSetStorageBuffers,
+            limits.maxPerStageResources,
+            _MAX_BINDINGS,
+        ),
+        max_binding_bytes=1 << (binding_bytes.bit_length() - 1),
+        shared_bytes=limits.maxComputeSharedMemorySize,
+        alignment=max(limits.minStorageBufferOffsetAlignment, GRANULE if software else _CACHE_LINE),
+    )
+    return quirks.apply(adapter, advertised)
+
+
+def _subgroups(adapter: Adapter) -> tuple[int, int] | None:
+    """The size that pipelines can demand, and how many such subgroups fit in a workgroup."""
+    if not {"subgroupSizeControl", "computeFullSubgroups"} <= adapter.features:
+        return None
+    core, control = adapter.core_1_1, adapter.query("SubgroupSizeControlProperties")
+    stages = core.subgroupSupportedStages & control.requiredSubgroupSizeStages
+    lacking = _SUBGROUP_OPERATIONS & ~core.subgroupSupportedOperations
+    if lacking or not stages & lib.VK_SHADER_STAGE_COMPUTE_BIT:
+        return None
+    size = min(max(_PREFERRED_SUBGROUP, control.minSubgroupSize), control.maxSubgroupSize)
+    return size, control.maxComputeWorkgroupSubgroups
+
+
+def _matrix_unit(adapter: Adapter) -> MatrixUnit | None:
+    if not {"cooperativeMatrix", "shaderFloat16"} <= adapter.features:
+        return None
+    stages = adapter.query("CooperativeMatrixPropertiesKHR").cooperativeMatrixSupportedStages
+    if not stages & lib.VK_SHADER_STAGE_COMPUTE_BIT:
+        return None
+    shapes = adapter.matrix_shapes()
+    squares = {
+        (shape.AType, shape.MSize)
+        for shape in shapes
+        if shape.MSize == shape.NSize == shape.KSize
+        and shape.AType == shape.BType
+        and shape.CType == shape.ResultType == lib.VK_COMPONENT_TYPE_FLOAT32_KHR
+        and shape.scope == lib.VK_SCOPE_SUBGROUP_KHR
+        and not shape.saturatingAccumulation
+    }
+    sides = [side for operand, side in squares if operand == lib.VK_COMPONENT_TYPE_FLOAT16_KHR]
+    if not sides:
+        return None
+    side = min(sides, key=lambda side: abs(side - _PREFERRED_FRAGMENT))
+    bfloat16 = "shaderBFloat16CooperativeMatrix" in adapter.features
+    return MatrixUnit(side, side, side, bfloat16 and (_BFLOAT16_COMPONENT, side) in squares)
+
+
+def _multiprocessors(adapter: Adapter) -> int:
+    if "VK_NV_shader_sm_builtins" in adapter.extensions:
+        return int(adapter.query("ShaderSMBuiltinsPropertiesNV").shaderSMCount)
+    if "VK_AMD_shader_core_properties" in adapter.extensions:
+        core = adapter.query("ShaderCorePropertiesAMD")
+        arrays = core.shaderEngineCount * core.shaderArraysPerEngineCount
+        return int(arrays * core.computeUnitsPerShaderArray)
+    discrete = adapter.properties.deviceType == lib.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
+    return 32 if discrete else 8

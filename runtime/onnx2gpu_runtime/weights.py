@@ -1,0 +1,76 @@
+"""The constants of one Session, on its device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from . import host
+from .device import Device
+from .memory import Place, Region, aligned
+from .plan import Weight
+
+_SMALLEST_BLOCK_BYTES = 64 << 10
+_LARGEST_BLOCK_BYTES = 256 << 20
+"""Only a weight that is larger by itself gets a larger block."""
+_PACKING_THREADS = min(host.CORES, 4)
+"""Each holds one packed weight at a time, which bounds the host's memory."""
+
+
+class Weights:
+    """Uploads each weight once, however many programs use it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._lock = device.context.user_lock()
+        self._regions: dict[str, Region] = {}
+        self._free: Region | None = None
+        """The unused end of the newest block."""
+        self.nbytes = 0
+        """The sum of the uploaded weights' sizes."""
+
+    def place(self, weights: Sequence[Weight]) -> list[Region]:
+        """Where each weight lies, after uploading those that are new."""
+        self._device.context.ensure_ready()
+        with self._lock:
+            new = list({w.key: w for w in weights if w.key not in self._regions}.values())
+            regions, free = self._reserve(new)
+            host.in_parallel(self._upload, zip(new, regions, strict=True), _PACKING_THREADS)
+            # Only now, so that a failure leaves nothing half-written behind.
+            self._regions.update(zip((weight.key for weight in new), regions, strict=True))
+            self._free = free
+            self.nbytes += sum(weight.nbytes for weight in new)
+            return [self._regions[weight.key] for weight in weights]
+
+    def close(self) -> None:
+        """Let go of the memory, which is freed once no program or workspace uses it."""
+        self._regions, self._free, self.nbytes = {}, None, 0
+
+    def _reserve(self, weights: list[Weight]) -> tuple[list[Region], Region | None]:
+        sizes = [aligned(w.nbytes, self._device.capabilities.alignment) for w in weights]
+        regions, free = [], self._free
+        for index, size in enumerate(sizes):
+            if free is None or free.offset + size > free.block.nbytes:
+                nbytes = max(_SMALLEST_BLOCK_BYTES, _block_bytes(sizes[index:]))
+                free = Region(self._device.allocator.allocate(nbytes, Place.UPLOAD), 0)
+            regions.append(free)
+            free = Region(free.block, free.offset + size)
+        return regions, free
+
+    def _upload(self, job: tuple[Weight, Region]) -> None:
+        weight, region = job
+        data = weight.pack().reshape(-1).view(np.uint8)
+        assert len(data) <= weight.nbytes, f"the weight {weight.key!r} outgrew its stated size"
+        transfers = self._device.transfers
+        transfers.write(region, data)
+        padding = np.zeros(weight.nbytes - len(data), np.uint8)
+        transfers.write(Region(region.block, region.offset + len(data)), padding)
+
+
+def _block_bytes(sizes: list[int]) -> int:
+    """Room for the first of `sizes`, and exactly for as many more as a block should hold."""
+    total = sizes[0]
+    for size in sizes[1:]:
+        if total + size > _LARGEST_BLOCK_BYTES:
+            break
+        total += size
+    return total

@@ -1,0 +1,214 @@
+"""Runs programs: a repeated call is one copy in, one submission and one copy out."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from . import host, profiler
+from .areas import Areas, Arrangement
+from .arrays import DeviceArray
+from .commands import Commands, Stream
+from .device import Device
+from .errors import Error, InputError
+from .host import LARGE_BYTES
+from .launch import Launch
+from .plan import Array, Extents, Reported, Role
+from .program import Program
+
+MAX_RECORDINGS = 128
+
+Tensor = Array | DeviceArray
+
+
+class _Recording(NamedTuple):
+    launch: Launch
+    commands: Commands
+
+
+class Workspace:
+    """The memory and recorded commands that the programs of a Session share.
+
+    It serves one call at a time. Calls on different workspaces overlap.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._context = device.context
+        self._stream: Stream | None = Stream(device.context)
+        self._lock = device.context.user_lock()
+        self._areas = Areas(device)
+        self._recordings = OrderedDict[tuple[object, ...], _Recording]()
+        self._status_unknown = False
+        self.recorded = 0
+        """How many command buffers it has recorded for `run`."""
+
+    def run(
+        self,
+        program: Program,
+        extents: Extents,
+        inputs: Sequence[Tensor],
+        into: Sequence[Array | None] | None = None,
+    ) -> list[Tensor]:
+        """Compute the outputs, as new arrays except where `into` gives one to fill.
+
+        Raises `Reported` if a dispatch set its status.
+        """
+        context = self._context
+        if context.failure:  # Before the lock, which a fork may have left held.
+            context.ensure_ready()
+        with self._lock:
+            stream = self._stream
+            if stream is None or self._status_unknown or context.unsettled or context.failure:
+                stream = self._recover()
+
+            key: tuple[object, ...] = (program, extents)
+            for position, tensor in enumerate(inputs):
+                if type(tensor) is DeviceArray:
+                    key += (position, tensor.slot.serial)
+            arrays = self._new_arrays(program, extents) if program.device_outputs else {}
+            for array in arrays.values():
+                key += (array.slot.serial,)
+            recording = self._recordings.get(key)
+            if recording is None:
+                recording = self._record(stream, key, program, extents, inputs, arrays)
+            else:
+                self._recordings.move_to_end(key)
+            launch, commands = recording
+
+            _write_inputs(launch, inputs)
+            self._status_unknown = True
+            stream.run(commands)
+            if not launch.all_clear.startswith(launch.status):
+                raise Reported(launch.reports())
+            self._status_unknown = False
+
+            results: list[Tensor] = []
+            for position, view in enumerate(launch.outputs):
+                if view is None:
+                    results.append(arrays[program.plan.outputs[position]])
+                elif into is None and view.nbytes < LARGE_BYTES:
+                    results.append(view.copy())
+                else:
+                    results.append(_copy_out(view, None if into is None else into[position]))
+            return results
+
+    def profile(
+        self, program: Program, extents: Extents, inputs: Sequence[Tensor], repeats: int
+    ) -> list[float]:
+        """The median seconds that each dispatch takes alone, with the barrier that follows it."""
+        if repeats < 1:
+            raise InputError(f"profiling needs at least one repeat, not {repeats}")
+        self._context.ensure_ready()
+        with self._lock:
+            stream = self._recover()
+            arrays = self._new_arrays(program, extents)
+            launch = self._bind(stream, program, extents, inputs, arrays)
+            _write_inputs(launch, inputs)
+            self._status_unknown = True
+            return profiler.time_dispatches(self._context, stream, launch, extents.groups, repeats)
+
+    def close(self) -> None:
+        """Free everything. A call that is under way finishes first, as it holds what it uses."""
+        if not self._context.failure:
+            with self._lock:
+                self._release()
+        else:  # After a fork, the lock may never be released.
+            self._release()
+
+    def _release(self) -> None:
+        self._stream = None
+        self._recordings = OrderedDict()
+        self._areas = Areas(self._device)
+
+    def _recover(self) -> Stream:
+        """Check that a call can be made, and tidy up after one that reported or was cut short."""
+        if self._stream is None:
+            raise Error("the workspace is closed")
+        self._context.ensure_ready()
+        self._areas.clear_status()
+        self._status_unknown = False
+        return self._stream
+
+    def _new_arrays(self, program: Program, extents: Extents) -> dict[int, DeviceArray]:
+        """The outputs that stay on the device, by buffer."""
+        pool, plan = self._device.arrays, program.plan
+        return {
+            index: DeviceArray(
+                pool, pool.take(extents.nbytes[index]), shape, plan.buffers[index].dtype
+            )
+            for index, shape in zip(plan.outputs, extents.output_shapes, strict=True)
+            if plan.buffers[index].role is Role.DEVICE_OUTPUT
+        }
+
+    def _record(
+        self,
+        stream: Stream,
+        key: tuple[object, ...],
+        program: Program,
+        extents: Extents,
+        inputs: Sequence[Tensor],
+        outputs: dict[int, DeviceArray],
+    ) -> _Recording:
+        self._forget(stream, keep=MAX_RECORDINGS - 1)
+        launch = self._bind(stream, program, extents, inputs, outputs)
+        with stream.record() as commands:
+            launch.record(commands)
+        recording = self._recordings[key] = _Recording(launch, commands)
+        self.recorded += 1
+        return recording
+
+    def _bind(
+        self,
+        stream: Stream,
+        program: Program,
+        extents: Extents,
+        inputs: Sequence[Tensor],
+        outputs: dict[int, DeviceArray],
+    ) -> Launch:
+        if program.device is not self._device:
+            raise InputError("the program was built for another device")
+        regions = {index: array.slot.region for index, array in outputs.items()}
+        host_inputs = []
+        for index, tensor in zip(program.plan.inputs, inputs, strict=True):
+            if not isinstance(tensor, DeviceArray):
+                host_inputs.append(index)
+            elif tensor.pool is not self._device.arrays:
+                raise InputError("an input is on another device: pass its numpy() instead")
+            elif tensor.slot.nbytes < extents.nbytes[index]:
+                raise InputError(f"an array of shape {tensor.shape} is smaller than planned")
+            else:
+                regions[index] = tensor.slot.region
+
+        arrangement = Arrangement(program, extents, host_inputs)
+        if self._areas.outgrown_by(arrangement):
+            self._forget(stream, keep=0)
+        self._areas.make_room(arrangement)
+        return Launch(program, extents, arrangement, self._areas.blocks, regions)
+
+    def _forget(self, stream: Stream, keep: int) -> None:
+        while len(self._recordings) > keep:
+            stream.recycle(self._recordings.popitem(last=False)[1].commands)
+
+
+def _write_inputs(launch: Launch, inputs: Sequence[Tensor]) -> None:
+    for position, tensor in enumerate(inputs):
+        if isinstance(tensor, DeviceArray):
+            continue
+        view = launch.inputs[position]
+        if view is None or view.shape != tensor.shape:
+            view = launch.shape_input(position, tensor.shape)
+        if view.nbytes < LARGE_BYTES:
+            view[...] = tensor
+        else:
+            host.copy(view, tensor)
+
+
+def _copy_out(view: Array, target: Array | None) -> Array:
+    if target is None:
+        target = np.empty(view.shape, view.dtype)
+    elif (target.shape, target.dtype) != (view.shape, view.dtype) or not target.flags.writeable:
+        raise InputError(f"an output needs a writable {view.dtype} array of shape {view.shape}")
+    host.copy(target, view)
+    return target
