@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from dataclasses import replace
 
 from . import discovery
 from .adapter import Adapter
@@ -10,6 +11,7 @@ from .array_pool import ArrayPool
 from .context import FORKED, Context
 from .discovery import DeviceInfo
 from .errors import DeviceError
+from .matrix_check import matrices_work
 from .memory import Allocator
 from .pipelines import Pipelines
 from .transfers import Transfers
@@ -34,6 +36,11 @@ class Device:
         self.transfers = Transfers(self.context, self.allocator)
         self.arrays = ArrayPool(self.context, self.allocator, self.transfers)
         self.pipelines = Pipelines(self.context, self.identity)
+        if info.capabilities.matrix and not matrices_work(
+            self.context, self.allocator, info.capabilities, self.identity
+        ):
+            _log.warning("The matrix units of %s failed a check, and stay unused.", info.name)
+            self.capabilities = replace(info.capabilities, matrix=None)
 
     @property
     def allocated_bytes(self) -> int:

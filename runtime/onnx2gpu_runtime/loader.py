@@ -31,9 +31,7 @@ def advice() -> str:
         "Install a Vulkan loader (libvulkan1 or vulkan-loader) and your GPU's driver "
         "(NVIDIA's own, or mesa-vulkan-drivers for AMD and Intel)."
     )
-    if software.available():
-        text += f" To run without a GPU: {software.COMMAND}"
-    return text
+    return f"{text} {software.advice()}" if software.available() else text
 
 
 def declarations() -> Any:

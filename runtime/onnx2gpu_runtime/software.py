@@ -1,5 +1,6 @@
 """Installs lavapipe, a Vulkan driver that runs on the CPU, into the user's cache."""
 
+import ctypes
 import platform
 import sys
 from pathlib import Path
@@ -35,6 +36,20 @@ def manifest() -> Path:
 def layers() -> Path:
     """The folder in which a loader finds the validation layers."""
     return prefix() / "share" / "vulkan" / "explicit_layer.d"
+
+
+def advice() -> str:
+    """How to get the driver, or why the installed one cannot be loaded."""
+    if not manifest().exists():
+        return f"To run without a GPU: {COMMAND}"
+    library = prefix() / "lib"
+    try:
+        ctypes.CDLL(str(library / "libvulkan_lvp.so"))
+    except OSError as error:
+        # NumPy has loaded the system's C++ library by now, which may be too old for it.
+        preload = f"LD_PRELOAD={library / 'libstdc++.so.6'}"
+        return f"The software driver does not load ({error}). Try setting {preload}"
+    return "The software driver is installed, but VK_DRIVER_FILES or VK_ICD_FILENAMES may hide it."
 
 
 def install(validation: bool = False) -> Path:

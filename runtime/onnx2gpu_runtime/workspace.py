@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -110,17 +111,12 @@ class Workspace:
             return profiler.time_dispatches(self._context, stream, launch, extents.groups, repeats)
 
     def close(self) -> None:
-        """Free everything. A call that is under way finishes first, as it holds what it uses."""
-        if not self._context.failure:
-            with self._lock:
-                self._release()
-        else:  # After a fork, the lock may never be released.
-            self._release()
-
-    def _release(self) -> None:
-        self._stream = None
-        self._recordings = OrderedDict()
-        self._areas = Areas(self._device)
+        """Free everything, once a call that is under way has finished."""
+        # After a fork, the lock may never be released.
+        with nullcontext() if self._context.failure else self._lock:
+            self._stream = None
+            self._recordings = OrderedDict()
+            self._areas = Areas(self._device)
 
     def _recover(self) -> Stream:
         """Check that a call can be made, and tidy up after one that reported or was cut short."""

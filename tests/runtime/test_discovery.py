@@ -1,0 +1,158 @@
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+
+from onnx2gpu_runtime import discovery, quirks, survey
+from onnx2gpu_runtime.capabilities import Capabilities, MatrixUnit
+from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.errors import DeviceError
+from onnx2gpu_runtime.vk import lib
+from tests.validation import ROOT
+
+PRELUDE = """
+import os, threading
+from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.errors import DeviceError
+from onnx2gpu_runtime.workspace import Workspace
+from tests.runtime.plans import chain, program, ramp, run
+workspace, adder = Workspace(open_device(0)), program(open_device(0), chain())
+"""
+
+
+def python(script, prelude="", **environment):
+    command = [sys.executable, "-c", prelude + textwrap.dedent(script)]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_devices_are_ranked():
+    found = discovery.devices()
+    assert [info.index for info in found] == list(range(len(found)))
+    order = ["discrete", "integrated", "virtual", "software"]
+    assert found == sorted(found, key=lambda info: order.index(info.kind))
+
+
+def test_a_device_is_shared_until_it_is_lost():
+    script = """
+        first = open_device(0)
+        print(first is open_device())
+        first.context.failure = "the device was lost"
+        second = open_device(0)
+        print(second is first, run(Workspace(second), program(second, chain()), ramp(1)))
+    """
+    assert python(script, PRELUDE) == "True\nFalse [2.]\n"
+
+
+@pytest.mark.parametrize("index", [-1, 99])
+def test_a_wrong_index_lists_the_choices(index):
+    with pytest.raises(DeviceError, match=r"choose from 0 \("):
+        open_device(index)
+
+
+def test_no_driver_says_what_to_install(tmp_path):
+    script = """
+        from onnx2gpu_runtime import discovery, errors
+        try:
+            discovery.devices()
+        except errors.DeviceError as error:
+            print(error)
+    """
+    assert "driver was found. Install" in python(script, VK_DRIVER_FILES=str(tmp_path / "no.json"))
+
+
+def test_no_loader_says_what_to_install(tmp_path):
+    script = """
+        import sys
+        from onnx2gpu_runtime import arrays, cache, errors, loader, plan, software
+        loader._LIBRARIES[sys.platform] = []
+        try:
+            from onnx2gpu_runtime import discovery
+        except errors.DeviceError as error:
+            print(error)
+    """
+    assert "loader was found. Install" in python(script, XDG_CACHE_HOME=str(tmp_path))
+
+
+def test_use_after_fork_is_an_error():
+    script = """
+        if os.fork() == 0:
+            for use in (open_device, lambda: run(workspace, adder, ramp(1))):
+                try:
+                    use()
+                except DeviceError as error:
+                    print("fork" in str(error))
+            raise SystemExit
+        print(os.wait()[1], run(workspace, adder, ramp(1)))
+    """
+    assert python(script, PRELUDE) == "True\nTrue\n0 [2.]\n"
+
+
+def test_exit_while_a_daemon_thread_is_running():
+    script = """
+        started = threading.Event()
+        def work():
+            try:
+                while True:
+                    run(workspace, adder, ramp(100_000))
+                    started.set()
+            except DeviceError:
+                pass
+        threading.Thread(target=work, daemon=True).start()
+        print(started.wait())
+    """
+    assert python(script, PRELUDE) == "True\n"
+
+
+def test_bfloat16_needs_its_feature_and_the_same_shape(device):
+    def shape(operand, m, n, k, result=lib.VK_COMPONENT_TYPE_FLOAT32_KHR):
+        sizes = {"MSize": m, "NSize": n, "KSize": k}
+        types = {"AType": operand, "BType": operand, "CType": result, "ResultType": result}
+        return SimpleNamespace(
+            **sizes, **types, scope=lib.VK_SCOPE_SUBGROUP_KHR, saturatingAccumulation=0
+        )
+
+    half, bfloat16 = lib.VK_COMPONENT_TYPE_FLOAT16_KHR, 1000141000
+    shapes = [shape(half, 16, 8, 16), shape(half, 32, 32, 32, half), shape(half, 8, 8, 8)]
+    adapter = copy.copy(device.context.adapter)
+    adapter.features = {"cooperativeMatrix", "shaderFloat16"}
+    adapter.matrix_shapes = lambda: shapes
+    adapter.query = lambda _: SimpleNamespace(cooperativeMatrixSupportedStages=-1)
+    assert survey._matrix_unit(adapter) == MatrixUnit(8, 8, 8)
+    shapes += [shape(half, 16, 16, 16), shape(bfloat16, 16, 16, 16)]
+    assert survey._matrix_unit(adapter) == MatrixUnit(16, 16, 16)
+    adapter.features.add("shaderBFloat16CooperativeMatrix")
+    assert survey._matrix_unit(adapter) == MatrixUnit(16, 16, 16, bfloat16=True)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "driver", "subgroups", "matrices"),
+    [
+        (0x10DE, "NVIDIA_PROPRIETARY", True, True),
+        (quirks.AMD, "MESA_RADV", True, True),
+        (quirks.AMD, "AMD_PROPRIETARY", True, False),
+        (quirks.AMD, "MOLTENVK", False, False),
+        (quirks.INTEL, "INTEL_OPEN_SOURCE_MESA", True, False),
+        (quirks.QUALCOMM, "QUALCOMM_PROPRIETARY", True, False),
+        (quirks.QUALCOMM, "MESA_TURNIP", False, False),
+    ],
+)
+def test_quirks(vendor, driver, subgroups, matrices):
+    older_hardware = SimpleNamespace(
+        minSubgroupSize=8, integerDotProduct4x8BitPackedMixedSignednessAccelerated=0
+    )
+    adapter = SimpleNamespace(
+        properties=SimpleNamespace(vendorID=vendor),
+        core_1_2=SimpleNamespace(driverID=getattr(lib, f"VK_DRIVER_ID_{driver}")),
+        has_1_3=True,
+        query=lambda _: older_hardware,
+    )
+    result = quirks.apply(adapter, Capabilities(subgroup_size=32, matrix=MatrixUnit(16, 16, 16)))
+    assert (bool(result.subgroup_size), bool(result.matrix)) == (subgroups, matrices)

@@ -1,0 +1,106 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from onnx2gpu_runtime import compiler, matrix_check
+from onnx2gpu_runtime.errors import Error
+from onnx2gpu_runtime.plan import Role, Shader, Weight
+from onnx2gpu_runtime.program import Program
+from onnx2gpu_runtime.weights import Weights
+from onnx2gpu_runtime.workspace import Workspace
+from tests.runtime import plans
+from tests.runtime.plans import COPY, chain, dispatch, program, ramp, read, run, write
+
+
+def reveal(weight):
+    return plans.plan([Role.INPUT, weight, Role.OUTPUT], [dispatch(COPY, read(1), write(2))])
+
+
+def test_pipelines_are_built_once(own_device):
+    for _ in range(2):
+        program(own_device, chain(5))
+    assert own_device.pipelines.built == 1
+
+
+def test_many_pipelines_at_once(own_device):
+    shaders = [
+        plans.shader(f"y[i] = x[i] + {k};", "readonly float x", "writeonly float y")
+        for k in range(6)
+    ]
+    plan = plans.plan(
+        [Role.INPUT, *[Role.OUTPUT] * 6],
+        [dispatch(code, read(0), write(1 + k), barrier=False) for k, code in enumerate(shaders)],
+    )
+    results = Workspace(own_device).run(
+        program(own_device, plan), plans.extents(plan, (4,)), [ramp(4)]
+    )
+    assert_array_equal(results, [ramp(4) + k for k in range(6)])
+
+
+def test_weights_are_packed_once_and_padded_with_zeros(either_device):
+    calls = []
+    weight = Weight("w", 6 << 20, lambda: calls.append(1) or ramp(1_500_001))
+    weights = Weights(either_device)
+    programs = [Program(either_device, reveal(weight), weights) for _ in range(2)]
+    assert (len(calls), weights.nbytes) == (1, weight.nbytes)
+    weights.close()
+    y = run(Workspace(either_device), programs[1], ramp(weight.nbytes // 4))
+    assert_array_equal(y[:1_500_001], ramp(1_500_001))
+    assert not y[1_500_001:].any()
+
+
+def test_later_weights_leave_earlier_ones_alone(either_device):
+    weights, workspace = Weights(either_device), Workspace(either_device)
+    programs = [Program(either_device, chain(1, addend), weights) for addend in range(5)]
+    assert [run(workspace, each, ramp(1))[0] for each in programs] == list(range(5))
+
+
+def test_a_failed_upload_is_tried_again(device):
+    weights, good = Weights(device), plans.weight(3)
+    with pytest.raises(ZeroDivisionError):
+        Program(device, reveal(replace(good, pack=lambda: 1 / 0)), weights)
+    assert run(Workspace(device), Program(device, reveal(good), weights), ramp(1)) == 3
+
+
+def test_a_compile_error_shows_its_line():
+    with pytest.raises(Error, match=r"2: void main\(\) \{ missing = 1; \}"):
+        compiler.to_spirv("#version 460\nvoid main() { missing = 1; }", (1, 6))
+
+
+@pytest.mark.parametrize("minor", [5, 6])
+def test_spirv_version(minor):
+    words = np.frombuffer(compiler.to_spirv(COPY.source, (1, minor)), np.uint32)
+    assert words[1] == 1 << 16 | minor << 8
+
+
+def test_advertised_types_and_subgroups_work(device):
+    size = device.capabilities.subgroup_size
+    source = f"""#version 460
+        #extension GL_EXT_shader_explicit_arithmetic_types : require
+        #extension GL_KHR_shader_subgroup_arithmetic : require
+        layout(local_size_x = {size or 1}) in;
+        layout(binding = 0) readonly buffer X {{ uint8_t x[]; }};
+        layout(binding = 1) writeonly buffer Y {{ float16_t y[]; }};
+        void main() {{
+            int64_t wide = (int64_t(x[0]) + 1) << 40;
+            y[0] = float16_t(float(subgroupAdd(1)));
+            y[1] = float16_t(float(wide >> 38)) * float16_t(y.length());
+        }}"""
+    plan = plans.plan(
+        [Role.INPUT, Role.OUTPUT], [dispatch(Shader(source, 2, size), read(0), write(1))]
+    )
+    y = run(Workspace(device), program(device, plan), ramp(1))
+    assert_array_equal(y.view(np.float16), [size or 1, 4 * 16])
+
+
+def test_wrong_matrices_are_not_used(device, request, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("ONNX2GPU_CACHE", str(tmp_path))
+    advertised = device.info.capabilities
+    assert type(device)(device.info, device.context.adapter).capabilities == advertised
+    monkeypatch.setattr(
+        matrix_check, "SOURCE", matrix_check.SOURCE.replace("c = coopMatMulAdd", "coopMatMulAdd")
+    )
+    assert request.getfixturevalue("own_device").capabilities == replace(advertised, matrix=None)
+    assert ("failed a check" in caplog.text) == bool(advertised.matrix)
