@@ -71,4 +71,5 @@ def offer_software_driver() -> None:
     manifest = software.manifest()
     listed = [path for path in os.environ.get(_EXTRA_DRIVERS, "").split(os.pathsep) if path]
     if manifest.exists() and str(manifest) not in listed:
-        os.environ[_EXTRA_DRIVERS] = os.pathsep.join([*listed, str(manifest)])
+        # First, because it fails on older system libraries that another driver has loaded.
+        os.environ[_EXTRA_DRIVERS] = os.pathsep.join([str(manifest), *listed])
