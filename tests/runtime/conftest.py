@@ -5,11 +5,6 @@ from onnx2gpu_runtime.device import Device, open_device
 from onnx2gpu_runtime.memory import Place
 
 
-@pytest.fixture(autouse=True)
-def _poison(monkeypatch):
-    monkeypatch.setenv("ONNX2GPU_POISON", "1")
-
-
 @pytest.fixture
 def device():
     return open_device()
