@@ -55,6 +55,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "div": _divide,
+    "exact_div": np.divide,  # of floats, correctly rounded, which a GPU's own division is not
     "mod": np.mod,
     "fmod": np.fmod,
     "pow": _power,

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 Function = TypeVar("Function", bound=Callable[..., Any])
 Place: TypeAlias = Literal["device", "host", "control"]
 
-CONTEXT = frozenset({"opset", "output_count"})
+CONTEXT = frozenset({"opset", "output_count", "call"})
 """Keyword parameters that describe the node and are not attributes."""
 
 
@@ -27,7 +27,9 @@ class Operator:
 
     @property
     def attributes(self) -> frozenset[str]:
-        return self.keywords - CONTEXT
+        # ONNX Runtime's domain has one version, and uses "opset" as the name of an attribute.
+        ordinary = {"opset"} if self.name.startswith("com.microsoft.") else set()
+        return self.keywords - (CONTEXT - ordinary)
 
 
 OPERATORS: dict[str, list[Operator]] = {}
@@ -35,7 +37,11 @@ OPERATORS: dict[str, list[Operator]] = {}
 
 
 def operator(
-    *names: str, since: int = 1, place: Place = "device", measure: Callable[..., Any] | None = None
+    *names: str,
+    since: int = 1,
+    place: Place = "device",
+    measure: Callable[..., Any] | None = None,
+    like: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Register a function for operators from opset `since` until a later registration.
 
@@ -45,10 +51,13 @@ def operator(
 
     On the "host", it takes and returns NumPy arrays: this is for what is sequential by nature.
     A "control" operator takes an `execution.control.Runner` first, and values as they are.
+
+    It also takes the keywords of `like`, a function that it passes them on to.
     """
 
     def register(function: Function) -> Function:
-        parameters = inspect.signature(function).parameters.values()
+        signatures = [inspect.signature(item) for item in (function, like) if item is not None]
+        parameters = [p for signature in signatures for p in signature.parameters.values()]
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         for name in names:
             versions = OPERATORS.setdefault(name, [])

@@ -111,9 +111,14 @@ def layer_normalization(
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
+    return divided_by_rms(x, scale, axis, epsilon)[0]
+
+
+def divided_by_rms(x: Tensor, scale: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Return the scaled result, and 1 over the root mean square."""
     wide = widened(x)
     inverse = 1 / apply("sqrt", mean(wide * wide, _axes_from(axis, x)) + epsilon)
-    return cast(scale_and_shift(wide * inverse, scale), scale.dtype)
+    return cast(scale_and_shift(wide * inverse, scale), scale.dtype), inverse
 
 
 @operator("MeanVarianceNormalization")

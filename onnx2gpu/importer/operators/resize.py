@@ -190,7 +190,7 @@ def _triangle(distance: Tensor) -> Tensor:
     return maximum(1 - distance, 0)
 
 
-def _cubic(a: float, distance: Tensor) -> Tensor:
+def cubic(a: float, distance: Tensor) -> Tensor:
     near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
     far = (distance - 1) * (distance - 2) * (distance - 2) * a
     return where(distance <= 1, near, where(distance < 2, far, 0))
@@ -290,7 +290,7 @@ def resize(
     elif mode == "linear" and not antialias and len(changed) <= _MAX_BLENDED_AXES:
         result = _blend(x, changed, shape)
     else:
-        kernel, radius = (partial(_cubic, cubic_coeff_a), 2) if mode == "cubic" else (_triangle, 1)
+        kernel, radius = (partial(cubic, cubic_coeff_a), 2) if mode == "cubic" else (_triangle, 1)
         for axis in changed:
             result = _filter(result, axis, kernel, radius, antialias, exclude_outside)
     if is_float(result.dtype) and not is_float(x.dtype):

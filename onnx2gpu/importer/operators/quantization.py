@@ -1,0 +1,163 @@
+"""Linear quantisation, and products of quantised tensors, which are summed exactly in int32."""
+
+from typing import Any
+
+from onnx2gpu.graph.contraction import matmul
+from onnx2gpu.graph.dtypes import FLOAT32, INT32, UINT8, DType, highest, is_integer, lowest
+from onnx2gpu.graph.movement import normal_axis, reindex, replaced, reshape
+from onnx2gpu.graph.reduction import reduce
+from onnx2gpu.graph.sizes import ceil_div
+from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, maximum, minimum, where
+from onnx2gpu.importer.operators.arguments import element_type, scalar
+from onnx2gpu.importer.operators.arithmetic import clamp
+from onnx2gpu.importer.operators.convolution import conv
+from onnx2gpu.importer.registry import operator
+from onnx2gpu_runtime.errors import ModelError
+
+
+def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """Make a scale or zero point broadcast to `x`: for all of it, along an axis, or in blocks."""
+    if parameter.size == 1:
+        return scalar(parameter)
+    axis = normal_axis(axis, x.rank)
+    if block_size > 0:
+        if parameter.shape == replaced(x.shape, axis, ceil_div(x.shape[axis], block_size)):
+            return reindex(parameter, x.shape, lambda p: replaced(p, axis, p[axis] // block_size))
+    elif parameter.shape == (x.shape[axis],):
+        return reshape(parameter, [x.shape[axis], *[1] * (x.rank - axis - 1)])
+    raise ModelError(
+        f"a scale or zero point of {list(parameter.shape)} does not fit "
+        f"axis {axis} of {list(x.shape)}"
+    )
+
+
+def centered(x: Tensor, zero_point: Tensor | None, dtype: DType = INT32) -> Tensor:
+    return cast(x, dtype) if zero_point is None else cast(x, dtype) - cast(zero_point, dtype)
+
+
+def saturated(steps: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
+    """Round a number of steps to the nearest code, ties to even."""
+    if not is_integer(dtype):
+        raise ModelError(f"cannot quantise to {dtype}")
+    codes = apply("round", cast(steps, FLOAT32))
+    if zero_point is not None:
+        codes = codes + cast(zero_point, FLOAT32)
+    return cast(clamp(codes, lowest(dtype), highest(dtype)), dtype)
+
+
+@operator("QuantizeLinear")
+def quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,  # concerns 8-bit floats alone
+) -> Tensor:
+    dtype = element_type(output_dtype) if output_dtype else UINT8
+    if zero_point is not None:
+        dtype, zero_point = zero_point.dtype, spread(zero_point, x, axis, block_size)
+    real = element_type(precision) if precision else scale.dtype
+    real = FLOAT32 if is_integer(real) else real
+    steps = apply("exact_div", cast(x, real), cast(spread(scale, x, axis, block_size), real))
+    return saturated(steps, zero_point, dtype)
+
+
+@operator("DequantizeLinear")
+def dequantize(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    if zero_point is not None:
+        zero_point = spread(zero_point, x, axis, block_size)
+    real = centered(x, zero_point, FLOAT32) * cast(spread(scale, x, axis, block_size), FLOAT32)
+    return cast(real, element_type(output_dtype) if output_dtype else scale.dtype)
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low = scalar(minimum(reduce("min", x, range(x.rank)), 0))
+    high = scalar(maximum(reduce("max", x, range(x.rank)), 0))
+    scale = where(equal(low, high), 1, apply("exact_div", high - low, highest(UINT8)))
+    zero_point = saturated(apply("exact_div", -low, scale), None, UINT8)
+    return quantize(x, scale, zero_point), scale, zero_point
+
+
+def for_rows(parameter: Tensor, a: Tensor) -> Tensor:
+    """A list of scales or zero points for a product's left side has one for each row."""
+    return parameter if parameter.rank > 1 else spread(parameter, a, -2)
+
+
+def for_columns(parameter: Tensor, b: Tensor) -> Tensor:
+    return parameter if parameter.rank > 1 else spread(parameter, b, -1)
+
+
+@operator("MatMulInteger")
+def matmul_integer(
+    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
+) -> Tensor:
+    left = centered(a, None if a_zero_point is None else for_rows(a_zero_point, a))
+    right = centered(b, None if b_zero_point is None else for_columns(b_zero_point, b))
+    return matmul(left, right)
+
+
+@operator("ConvInteger", like=conv)
+def conv_integer(
+    x: Tensor,
+    weights: Tensor,
+    x_zero_point: Tensor | None = None,
+    w_zero_point: Tensor | None = None,
+    bias: Tensor | None = None,
+    **window: Any,
+) -> Tensor:
+    x = centered(x, None if x_zero_point is None else scalar(x_zero_point))
+    weights = centered(weights, None if w_zero_point is None else spread(w_zero_point, weights, 0))
+    return conv(x, weights, bias, **window)
+
+
+def requantized(sums: Tensor, step: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """Turn integer sums, each unit of which is worth `step`, into codes."""
+    ratio = apply("exact_div", step, scalar(scale))
+    steps = cast(sums, FLOAT32) * cast(ratio, FLOAT32)
+    return saturated(steps, scalar(zero_point), zero_point.dtype)
+
+
+@operator("QLinearMatMul")
+def qlinear_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero_point: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+) -> Tensor:
+    step = for_rows(a_scale, a) * for_columns(b_scale, b)
+    sums = matmul_integer(a, b, a_zero_point, b_zero_point)
+    return requantized(sums, step, y_scale, y_zero_point)
+
+
+@operator("QLinearConv", like=conv)
+def qlinear_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor,
+    weights: Tensor,
+    w_scale: Tensor,
+    w_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+    bias: Tensor | None = None,
+    **window: Any,
+) -> Tensor:
+    sums = conv_integer(x, weights, x_zero_point, w_zero_point, bias, **window)
+    return requantized(sums, scalar(x_scale) * spread(w_scale, sums, 1), y_scale, y_zero_point)
