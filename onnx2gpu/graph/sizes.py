@@ -135,7 +135,8 @@ class Expr:
 
     def __init__(self, terms: Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=_term_order))
-        self._hash = hash(tuple((*(a.order for a in m), c) for m, c in self.terms.items()))
+        # Doubled because -1 and -2 hash alike, and a dictionary settles collisions with `==`.
+        self._hash = hash(tuple((*(a.order for a in m), 2 * c) for m, c in self.terms.items()))
 
     @cached_property
     def variables(self) -> frozenset[Variable]:

@@ -336,6 +336,7 @@ def _scalar_function(function: str, dtype: DType, types: tuple[DType, ...]) -> C
         result = scalars.compute(function, dtype, *arrays)
         return float(result) if is_float(dtype) else int(result)
 
+    call.__name__ = digest(function, dtype, types)  # formulas are hashed by their functions' names
     return call
 
 
@@ -347,4 +348,5 @@ def _with_fixed(call: Callable[..., Any], fixed: tuple[Any, ...]) -> Callable[..
         supplied = iter(values)
         return call(*(next(supplied) if value is None else value for value in fixed))
 
+    bound.__name__ = digest(call.__name__, fixed)
     return bound
