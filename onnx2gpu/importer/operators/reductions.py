@@ -112,7 +112,10 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     x = widened(x)
     shifted = x - reduce("max", x, [axis])
-    return shifted - apply("log", _sum(apply("exp", shifted), [axis]))
+    # Summed apart from the peak's 1, tiny terms survive in a probability that is almost 1.
+    is_peak = equal(shifted, 0)
+    others = _sum(where(is_peak, 0, apply("exp", shifted)), [axis])
+    return shifted - apply("log1p", others + (_sum(cast(is_peak, x.dtype), [axis]) - 1))
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
