@@ -31,13 +31,14 @@ from onnx2gpu.importer.operators.attention import (
     rotary_embedding,
     split_heads,
 )
+from onnx2gpu.importer.operators.normalization import rms_normalization
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
 
 def _refuse(**features: object) -> None:
     for name, given in features.items():
-        if given is not None:
+        if isinstance(given, Tensor) or given:
             raise UnsupportedError(f"{name} is not supported")
 
 
@@ -143,9 +144,7 @@ def projected_attention(
     past_present_share_buffer: int = 0,
     output_count: int,
 ) -> tuple[Tensor, ...]:
-    _refuse(
-        do_rotary=do_rotary or None, past_present_share_buffer=past_present_share_buffer or None
-    )
+    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = matmul(x, weights) if bias is None else matmul(x, weights) + bias
     parts = _split(projected, qkv_hidden_sizes or [weights.shape[-1] // 3] * 3)
     q, k, v = (split_heads(part, num_heads) for part in parts)
@@ -173,7 +172,7 @@ def contrib_rotary_embedding(
     is_packed_batching: int = 0,
     scale: float = 1.0,
 ) -> Tensor:
-    _refuse(is_packed_batching=is_packed_batching or None, scale=None if scale == 1 else scale)
+    _refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
     if x.rank not in (3, 4) or cos_cache.rank != 2 or cos_cache.is_empty:
         raise ModelError(f"a cache of {list(cos_cache.shape)} cannot turn {list(x.shape)}")
     if position_ids.rank < 2:  # only the first position is given
@@ -209,7 +208,12 @@ def group_query_attention(
     position_ids: Tensor | None = None,
     attention_bias: Tensor | None = None,
     head_sink: Tensor | None = None,
-    *others: Tensor | None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    query_seqlens: Tensor | None = None,
+    *,
     num_heads: int,
     kv_num_heads: int,
     causal: int = 1,
@@ -219,15 +223,23 @@ def group_query_attention(
     smooth_softmax: int = -1,
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    sliding_window_cache: int = 0,
+    k_quant_type: str = "NONE",  # any other comes with a scale
+    v_quant_type: str = "NONE",
 ) -> tuple[Tensor, ...]:
-    if any(other is not None for other in others):
-        raise UnsupportedError("cache scales, norm weights and query_seqlens are not supported")
+    _refuse(k_scale=k_scale, v_scale=v_scale, query_seqlens=query_seqlens)
+    _refuse(qk_output=qk_output, sliding_window_cache=sliding_window_cache)
     if key is None or value is None:
         packed = split_heads(query, num_heads + 2 * kv_num_heads)
         q = narrow(packed, 1, 0, num_heads)
         k, v = (narrow(packed, 1, num_heads + i * kv_num_heads, kv_num_heads) for i in range(2))
     else:
         q, k, v = map(split_heads, (query, key, value), (num_heads, kv_num_heads, kv_num_heads))
+    if q_norm_weight is not None and k_norm_weight is not None:
+        q = rms_normalization(q, q_norm_weight, epsilon=qk_norm_epsilon)
+        k = rms_normalization(k, k_norm_weight, epsilon=qk_norm_epsilon)
     (total,) = read_sizes(reshape(total_sequence_length, [1]))
     lengths = per_batch(seqlens_k) + 1
     # Only a first prompt can be shorter than the queries: it is padded on the right.

@@ -1,6 +1,5 @@
 """Weights whose codes are packed into bytes. They stay packed until a kernel loads them."""
 
-
 import numpy as np
 
 from onnx2gpu.graph.contraction import matmul

@@ -8,7 +8,7 @@ from onnx2gpu.graph.movement import normal_axis, reindex, replaced, reshape
 from onnx2gpu.graph.reduction import reduce
 from onnx2gpu.graph.sizes import ceil_div
 from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, maximum, minimum, where
-from onnx2gpu.importer.operators.arguments import element_type, scalar
+from onnx2gpu.importer.operators.arguments import element_type, scalar, widened
 from onnx2gpu.importer.operators.arithmetic import clamp
 from onnx2gpu.importer.operators.convolution import conv
 from onnx2gpu.importer.registry import operator
@@ -62,8 +62,8 @@ def quantize(
         dtype, zero_point = zero_point.dtype, spread(zero_point, x, axis, block_size)
     real = element_type(precision) if precision else scale.dtype
     real = FLOAT32 if is_integer(real) else real
-    steps = apply("exact_div", cast(x, real), cast(spread(scale, x, axis, block_size), real))
-    return saturated(steps, zero_point, dtype)
+    operands = (widened(cast(y, real)) for y in (x, spread(scale, x, axis, block_size)))
+    return saturated(cast(apply("exact_div", *operands), real), zero_point, dtype)
 
 
 @operator("DequantizeLinear")

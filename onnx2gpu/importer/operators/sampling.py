@@ -1,4 +1,4 @@
-"""Operators that read an image at computed positions: GridSample, RoiAlign, DeformConv, Col2Im."""
+"""Operators that read an image at computed positions, and the grids of such positions."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from onnx2gpu.graph.dtypes import BOOL, INT32
 from onnx2gpu.graph.host import read_ints, read_sizes
 from onnx2gpu.graph.movement import concat, iota, lookup, narrow, reshape, squeeze, take, unsqueeze
 from onnx2gpu.graph.reduction import reduce
-from onnx2gpu.graph.sizes import Shape, Size, product
+from onnx2gpu.graph.sizes import Shape, Size, larger, product
 from onnx2gpu.graph.tensor import Tensor, apply, cast, constant, equal, full, maximum, where
 from onnx2gpu.importer.operators.arguments import check_choice, check_rank, per_channel, widened
 from onnx2gpu.importer.operators.arithmetic import clamp
@@ -100,6 +100,21 @@ def grid_sample(
         axes.append([Tap(_padded(i, length, padding_mode, align_corners), w) for i, w in taps])
     terms = _weighted_pixels(x, [0, 1], axes, (*x.shape[:2], *grid.shape[1:-1]))
     return cast(combine(Tensor.__add__, terms), x.dtype)
+
+
+@operator("AffineGrid")
+def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    shape = read_sizes(size)
+    rank = len(shape) - 2
+    if rank < 1 or theta.shape != (shape[0], rank, rank + 1):
+        raise ModelError(f"matrices of {list(theta.shape)} do not fit images of {shape}")
+    matrices = unsqueeze(widened(theta), *range(1, rank + 1))
+    grid = take(matrices, constant(rank), -1)
+    for axis, length in enumerate(shape[2:]):
+        pixels = cast(iota(length, INT32, trailing=rank - axis), grid.dtype)
+        unit = 2 * pixels / larger(length - 1, 1) if align_corners else (2 * pixels + 1) / length
+        grid = grid + (unit - 1) * take(matrices, constant(rank - 1 - axis), -1)
+    return cast(grid, theta.dtype)
 
 
 class _Bins(NamedTuple):

@@ -1,0 +1,246 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from onnx2gpu.importer.operators.gguf import FORMATS
+from tests.oracle import (
+    booleans,
+    case,
+    check,
+    check_refused,
+    configurations,
+    const,
+    formula,
+    node,
+    normal,
+    reference,
+    table,
+    uniform,
+)
+
+U8, I8 = np.uint8, np.int8
+RANDOM = np.random.default_rng(0)
+
+
+def codes(*shape, dtype=U8):
+    return uniform(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, *shape, dtype=dtype)
+
+
+def scales(*shape, dtype=np.float32):
+    return const(uniform(0.01, 0.03, *shape, dtype=dtype))
+
+
+def grid(scale=0.0213, zero=131, dtype=U8):
+    return scale, const(dtype(zero))
+
+
+def quantized(*shape):
+    return codes(*shape), *grid()
+
+
+def nibbles(dtype, *shape):
+    limits = ml_dtypes.iinfo(dtype)
+    return const(RANDOM.integers(limits.min, limits.max + 1, shape).astype(dtype))
+
+
+def contrib(name, *operands, **attributes):
+    return node(f"com.microsoft.{name}", *operands, **attributes)
+
+
+def test_quotients_next_to_a_tie_round_as_in_ieee_division():
+    scale = np.exp(RANDOM.uniform(-30, 30, (64, 1))).astype(np.float32)
+    ties = (RANDOM.integers(-32000, 32000, (64, 40)) // 10 ** (np.arange(40) % 5) + 0.5) * scale
+    x = (ties.astype(np.float32).view(np.int32)[..., None] + np.arange(-3, 4, dtype="i4")).view(
+        "f4"
+    )
+    check(
+        node("QuantizeLinear", x, scale[:, 0], axis=0, output_dtype=5),
+        oracle=formula(lambda x, s: np.rint(x / s[:, None, None]).astype(np.int16)),
+    )
+
+
+LINEAR = {
+    "saturates": node("QuantizeLinear", np.float32([-np.inf, -9, 9, 1e30]), *grid(0.01, -3, I8)),
+    "last-axis": node("QuantizeLinear", normal(3, 5), scales(5), const(codes(5)), axis=-1),
+    "ragged-blocks": node(
+        "QuantizeLinear", normal(7, 3), scales(2, 3), const(codes(2, 3)), axis=0, block_size=4
+    ),
+    "int32": node("DequantizeLinear", uniform(-(10**6), 10**6, 9, dtype=np.int32), 0.25),
+    "through-4-bits": node(
+        "DequantizeLinear",
+        node("QuantizeLinear", normal(40), 0.1, zero := nibbles(ml_dtypes.int4)),
+        0.1,
+        zero,
+    ),
+    "dynamic": case(
+        node("DynamicQuantizeLinear", normal("n", 33), outputs=3), sizes=[{"n": 1}, {"n": 50}]
+    ),
+    "dynamic-zeros": node("DynamicQuantizeLinear", np.zeros(5, np.float32), outputs=3),
+}
+
+
+@table(LINEAR)
+def test_linear(row):
+    row.check()
+
+
+def n_bits(bits, zero_points=None, depth=200, **more):
+    blocks = -(-depth // 32)
+    zeros = {
+        None: None,
+        "packed": const(codes(48, -(-blocks * bits // 8))),
+        "float": const(uniform(6, 9, 48, blocks)),
+    }[zero_points]
+    weights = const(codes(48, blocks, 4 * bits))
+    operands = [normal(2, "n", depth), weights, scales(48, blocks), zeros, *more.values()]
+    product = contrib("MatMulNBits", *operands, K=depth, N=48, bits=bits, block_size=32)
+    return case(product, sizes=[{"n": 5}], tolerance=(1e-4, 1e-4))
+
+
+def dequantized_product(*operands, **attributes):
+    weights = node("DequantizeLinear", *operands, **attributes)
+    return case(node("MatMul", normal(9, 96), weights), tolerance=(1e-4, 1e-4))
+
+
+WEIGHTS = {
+    "8-bit-columns": dequantized_product(const(codes(96, 80)), scales(80), const(codes(80))),
+    "4-bit-blocks": dequantized_product(
+        nibbles(ml_dtypes.uint4, 96, 80),
+        scales(3, 80),
+        nibbles(ml_dtypes.uint4, 3, 80),
+        axis=0,
+        block_size=32,
+    ),
+    "nbits-4": n_bits(4),
+    "nbits-4-zeros": n_bits(4, "packed", g_idx=None, bias=const(normal(48))),
+    "nbits-4-float-zeros": n_bits(4, "float"),
+    "nbits-4-groups": n_bits(4, depth=64, g_idx=const(uniform(0, 2, 64, dtype=np.int32))),
+    "nbits-2": n_bits(2, "packed", depth=256),
+    "nbits-8": n_bits(8, "packed", depth=64),
+}
+
+
+@table(WEIGHTS)
+def test_products_with_narrow_weights(row):
+    row.check()
+
+
+@configurations("fp16")
+def test_narrow_weights_in_half(precision):
+    WEIGHTS["nbits-4-zeros"].check(precision=precision)
+
+
+INTEGER = {
+    "past-float32": node(
+        "MatMulInteger",
+        uniform(200, 256, 5, 900, dtype=U8),
+        const(uniform(200, 256, 900, 7, dtype=U8)),
+    ),
+    "column-zeros": node(
+        "MatMulInteger", codes(2, 5, 70), const(codes(70, 90)), codes(), const(codes(90))
+    ),
+    "row-zeros": case(
+        node("MatMulInteger", codes(4, 6), codes(6, 4), codes(4)),
+        oracle=formula(lambda a, b, zeros: (a.astype("i4") - zeros[:, None]) @ b),
+    ),
+    "conv": node(
+        "ConvInteger",
+        codes(2, 6, 7, 7),
+        const(codes(8, 3, 3, 3)),
+        codes(),
+        const(codes()),
+        group=2,
+        pads=[1, 2, 0, 1],
+    ),
+    "qlinear-matmul": node(
+        "QLinearMatMul",
+        *quantized(5, 40),
+        *(const(codes(40, 6)), scales(6), const(codes(6))),
+        *grid(0.5),
+    ),
+    "qlinear-depthwise": node(
+        "QLinearConv",
+        *quantized(1, 8, 9, 9),
+        *(const(codes(8, 1, 3, 3)), scales(8), const(np.full(8, 120, U8))),
+        *grid(0.2),
+        const(uniform(-999, 999, 8, dtype=np.int32)),
+        group=8,
+        auto_pad="SAME_UPPER",
+        strides=[2, 2],
+    ),
+}
+
+
+@table(INTEGER)
+def test_integer_products_are_exact(row):
+    row.check()
+
+
+def gemm(*output):
+    weights = const(codes(6, 20)), scales(6), const(codes(6))
+    bias = const(uniform(-999, 999, 6, dtype=np.int32))
+    return contrib(
+        "QGemm", *quantized(20, 5), *weights, bias, *output, transA=1, transB=1, alpha=0.5
+    )
+
+
+def columns():
+    return const(codes(30, 7)), scales(7), const(codes(7))
+
+
+CONTRIB = {
+    "add": contrib("QLinearAdd", *quantized(3, 8), codes(8), *grid(0.0371, 90), *grid(0.0533)),
+    "mul": contrib("QLinearMul", *quantized(3, 8), codes(3, 1), *grid(0.0117), *grid(0.0533)),
+    "sigmoid": contrib("QLinearSigmoid", *quantized(50), *grid(1 / 256, 0)),
+    "leaky-relu": contrib("QLinearLeakyRelu", *quantized(50), *grid(0.0171, 20), alpha=0.13),
+    "softmax": contrib("QLinearSoftmax", *quantized(2, 5, 3), *grid(1 / 256, 0), axis=1, opset=13),
+    "old-softmax": contrib(
+        "QLinearSoftmax", *quantized(2, 5, 3), *grid(1 / 256, 0), axis=1, opset=11
+    ),
+    "where": contrib(
+        "QLinearWhere", booleans(9), *quantized(9), codes(9), *grid(0.0371), *grid(0.0533)
+    ),
+    "concat": contrib(
+        "QLinearConcat", *grid(0.0371), *quantized(2, 3), codes(2, 4), *grid(0.0533), axis=-1
+    ),
+    "global-pool": contrib(
+        "QLinearGlobalAveragePool", *quantized(2, 3, 5, 4), *grid(0.0071), channels_last=1
+    ),
+    "pool": contrib(
+        "QLinearAveragePool",
+        *quantized(1, 3, 6, 6),
+        *grid(0.017137),
+        kernel_shape=[3, 3],
+        pads=[1, 1, 1, 1],
+    ),
+    "gemm": gemm(*grid(0.2)),
+    "gemm-to-float": gemm(),
+    "dynamic-matmul": contrib(
+        "DynamicQuantizeMatMul", normal(2, 4, 30), *columns(), const(normal(7))
+    ),
+    "matmul-to-float": contrib(
+        "MatMulIntegerToFloat", codes(4, 30), const(codes(30, 7)), 0.02, scales(7), codes()
+    ),
+}
+
+
+@table(CONTRIB)
+def test_contrib(row):
+    row.check()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_gguf_format(name):
+    values, size, _ = FORMATS[name]
+    data = RANDOM.integers(0, 256, 3 * size, U8)
+    data[1::2] &= 0xBF  # keeps every float that may lie there finite
+    decoded = node("DequantizePacked", data, format=name, shape=[3, values])
+    check(decoded, opset=29, oracle=reference, tolerance=(1e-5, 1e-6))
+
+
+def test_refusals():
+    check_refused(node("QuantizeLinear", normal(2, 3), scales(2)), "does not fit axis 1")
+    packed = node("DequantizePacked", codes(66), format="gguf:iq2_xxs", shape=[256])
+    check_refused(packed, "gguf:iq2_xxs", opset=29)
+    packed = node("DequantizePacked", codes(17), format="gguf:q4_0", shape=[32])
+    check_refused(packed, "is not a gguf:q4_0 tensor", opset=29)
