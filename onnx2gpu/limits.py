@@ -5,6 +5,9 @@ from onnx2gpu_runtime.errors import UnsupportedError
 MAX_RANK = 16
 """Axes of one tensor."""
 
+MAX_ELEMENTS = 2**31 - 1
+"""Elements of one tensor: shaders count in 32 bits."""
+
 MAX_NESTING = 24
 """Branches, loop bodies and function calls inside one another."""
 

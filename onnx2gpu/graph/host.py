@@ -34,7 +34,7 @@ def read_array(x: Tensor) -> Array:
     """The elements of any tensor. Other values will need another plan."""
     if isinstance(x, Constant):
         return x.load()
-    values = [_pinned(e) if isinstance(e, Expr) else e for e in _known(x).flat]
+    values = [pinned(e) if isinstance(e, Expr) else e for e in _known(x).flat]
     return np.array(values, x.dtype).reshape([int(length) for length in x.shape])
 
 
@@ -50,7 +50,7 @@ def _bits(value: Any) -> int:
     return int(np.float64(value).view(np.int64))
 
 
-def _pinned(element: Expr) -> Any:
+def pinned(element: Expr) -> Any:
     """Guard on an element's value, which may be a float."""
     int(Call(_bits, element).expr if isinstance(element.value, float) else element)
     return element.value

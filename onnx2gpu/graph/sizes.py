@@ -17,8 +17,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, overload
 
-Size: TypeAlias = "int | Expr"
-Shape: TypeAlias = "tuple[Size, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 Bounds: TypeAlias = "tuple[Size | None, Size | None]"
@@ -225,6 +223,10 @@ class Expr:
         value = int(self.value)
         assert self.__eq__(value)
         return value
+
+
+Size: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Size, ...]
 
 
 def hint(size: Size) -> int:

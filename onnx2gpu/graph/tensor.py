@@ -6,6 +6,7 @@ Nodes are built through functions, which fold what is known on the host instead 
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
@@ -28,6 +29,7 @@ MAX_SIZES = 64
 
 origin: ContextVar[str] = ContextVar("origin", default="")
 """The name of the model's node that new tensors belong to."""
+_serials = itertools.count()
 
 
 class Tensor:
@@ -38,6 +40,8 @@ class Tensor:
     def __init__(self, shape: Iterable[Size], dtype: DType, *inputs: Tensor) -> None:
         self.shape: Shape = tuple(shape)
         self.dtype, self.inputs, self.origin = dtype, inputs, origin.get()
+        self.serial = next(_serials)
+        """Greater than that of every input."""
         self.is_fixed: bool = bool(inputs) and all(x.is_fixed for x in inputs)
         """Whether it derives from constants alone."""
 
@@ -140,6 +144,19 @@ class Elementwise(Tensor):
     def __init__(self, function: str, shape: Shape, dtype: DType, *inputs: Tensor) -> None:
         super().__init__(shape, dtype, *inputs)
         self.function = function
+
+
+def ancestry(tensors: Iterable[Tensor], is_leaf: Callable[[Tensor], bool]) -> list[Tensor]:
+    """The tensors and all that they derive from, inputs first, stopping at leaves."""
+    found = set(tensors)
+    pending = list(found)
+    while pending:
+        for x in pending.pop().inputs:
+            if x not in found:
+                found.add(x)
+                if not is_leaf(x):
+                    pending.append(x)
+    return sorted(found, key=lambda x: x.serial)
 
 
 def digest(*parts: object) -> str:

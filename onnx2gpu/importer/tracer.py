@@ -1,0 +1,131 @@
+"""Runs a model's operators on tensors instead of data, which builds the graph."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from onnx2gpu.graph.host import NotOnHost, read_ints
+from onnx2gpu.graph.sizes import hint
+from onnx2gpu.graph.tensor import Tensor, ancestry, origin
+from onnx2gpu.importer import operators as operators  # registers them
+from onnx2gpu.importer.constants import initializer_tensor
+from onnx2gpu.importer.registry import Operator, lookup
+from onnx2gpu.limits import MAX_ELEMENTS, MAX_RANK, check_limit
+from onnx2gpu.model import Body, Initializer, Node
+from onnx2gpu_runtime.errors import ModelError, UnsupportedError
+
+Traced: TypeAlias = "Tensor | list[Traced] | None"
+
+# No value of a model has such a name: the reader refuses this character.
+CALL_COUNTER = "\0call"
+_MEASURED = "\0size of "
+
+
+class NeedsHost(Exception):
+    """Tracing cannot go on until these values, if any, have been computed and read back."""
+
+    def __init__(self, values: dict[str, Tensor]) -> None:
+        self.values = values
+
+
+def operator_of(node: Node) -> Operator:
+    operator = lookup(node.operator, node.opset)
+    if operator is None:
+        raise UnsupportedError(f"node {node.name!r}: {node.operator!r} is not supported")
+    return operator
+
+
+def keywords(node: Node, operator: Operator) -> dict[str, Any]:
+    context = {"opset": node.opset, "output_count": len(node.outputs)}
+    return {k: v for k, v in context.items() if k in operator.keywords} | node.attributes
+
+
+def bind_outputs(node: Node, results: Any) -> dict[str, Any]:
+    results = results if isinstance(results, tuple) else (results,)
+    if any(node.outputs[len(results) :]):
+        raise UnsupportedError(f"only {len(results)} outputs are supported")
+    return {name: result for name, result in zip(node.outputs, results, strict=False) if name}
+
+
+@contextmanager
+def blaming(node: Node) -> Iterator[None]:
+    """Name the node in whatever goes wrong."""
+    place = f"node {node.name!r} ({node.operator})"
+    try:
+        yield
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"{place}: {error}") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"{place} has inputs or attributes that do not fit: {error}") from error
+
+
+class Tracer:
+    """`outer` gives the values that were not computed by a traced node, or raises `KeyError`."""
+
+    def __init__(self, outer: Callable[[str], Traced]) -> None:
+        self.values: dict[str, Traced] = {}
+        self._outer = outer
+
+    def __getitem__(self, name: str) -> Traced:
+        return self.values[name] if name in self.values else self._outer(name)
+
+    def trace(self, node: Node) -> None:
+        """Raises `NeedsHost` if the node cannot be part of this graph."""
+        operator = operator_of(node)
+        if node.operator == "If":
+            return self._trace_branch(node)
+        if operator.place != "device":
+            raise NeedsHost({})
+        token = origin.set(node.name)
+        inputs = {name: self[name] for name in node.inputs if name}
+        try:
+            with blaming(node):
+                results = bind_outputs(node, self._apply(node, operator, inputs))
+                for result in results.values():
+                    _check_size(result)
+        except NotOnHost as missing:
+            needed = set(ancestry([missing.tensor], lambda x: x in inputs.values()))
+            tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
+            raise NeedsHost({name: x for name, x in tensors.items() if x in needed}) from None
+        finally:
+            origin.reset(token)
+        self.values.update(results)
+
+    def _apply(self, node: Node, operator: Operator, inputs: dict[str, Traced]) -> Any:
+        arguments = [inputs.get(name) for name in node.inputs]
+        options = keywords(node, operator)
+        for key, value in options.items():
+            if isinstance(value, Initializer):
+                options[key] = initializer_tensor(f"\0{key} of {node.outputs}", value)
+        if "call" in operator.keywords:
+            options["call"] = self[CALL_COUNTER]
+        if operator.measure:
+            name = _MEASURED + node.outputs[0]
+            try:
+                inputs[name] = self[name]
+            except KeyError:
+                inputs[name] = operator.measure(*arguments, **options)
+            arguments.insert(0, inputs[name])
+        return operator.function(*arguments, **options)
+
+    def _trace_branch(self, node: Node) -> None:
+        """Inline the branch that is taken, if the host can tell which."""
+        condition = self[node.inputs[0]]
+        try:
+            with blaming(node):
+                assert isinstance(condition, Tensor)
+                (taken,) = read_ints(condition)
+        except NotOnHost as missing:
+            raise NeedsHost({node.inputs[0]: missing.tensor}) from None
+        branch: Body = node.attributes["then_branch" if taken else "else_branch"]
+        for inner in branch.nodes:
+            self.trace(inner)
+        with blaming(node):
+            self.values.update(bind_outputs(node, tuple(self[name] for name in branch.outputs)))
+
+
+def _check_size(value: Traced) -> None:
+    if isinstance(value, Tensor):
+        check_limit(value.rank, MAX_RANK, f"a rank of {value.rank}")
+        if value.size > MAX_ELEMENTS:
+            check_limit(hint(value.size), MAX_ELEMENTS, f"a tensor of {list(value.shape)} elements")

@@ -1,0 +1,45 @@
+"""Shares one block of memory among the tensors that are not alive at the same time."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Arena:
+    """Records which buffers lie beneath which, as that holds for any sizes."""
+
+    beneath: Mapping[int, Sequence[int]]
+    """From the bottom up: for a buffer, those alive with it that lie lower."""
+    alignment: int
+
+    def offsets(self, nbytes: Sequence[int]) -> tuple[list[int], int]:
+        """Return an offset for each buffer, and the arena's size."""
+        offsets, ends = [0] * len(nbytes), [0] * len(nbytes)
+        for buffer, lower in self.beneath.items():
+            offsets[buffer] = start = max(map(ends.__getitem__, lower), default=0)
+            ends[buffer] = (start + nbytes[buffer] + self.alignment - 1) & -self.alignment
+        return offsets, max(ends, default=0)
+
+
+def arrange(lifetimes: Mapping[int, range], nbytes: Sequence[int], alignment: int) -> Arena:
+    """Place the largest buffers first, each in the lowest gap that fits."""
+    alive: dict[int, list[int]] = defaultdict(list)
+    offsets: dict[int, int] = {}
+    for buffer in sorted(lifetimes, key=lambda buffer: -nbytes[buffer]):
+        start = 0
+        neighbours = {other for stage in lifetimes[buffer] for other in alive[stage]}
+        for other in sorted(neighbours, key=offsets.__getitem__):
+            if start + nbytes[buffer] <= offsets[other]:
+                break
+            start = max(start, offsets[other] + nbytes[other])
+        offsets[buffer] = start
+        for stage in lifetimes[buffer]:
+            alive[stage].append(buffer)
+
+    beneath: dict[int, list[int]] = {}
+    highest: dict[int, int] = {}
+    for buffer in sorted(offsets, key=offsets.__getitem__):
+        beneath[buffer] = list({highest[s] for s in lifetimes[buffer] if s in highest})
+        highest.update(dict.fromkeys(lifetimes[buffer], buffer))
+    return Arena(beneath, alignment)

@@ -1,0 +1,118 @@
+"""The tiled matrix product, on cooperative matrices where it can be and on FMAs elsewhere."""
+
+from onnx2gpu.graph.contraction import MatMul
+from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, is_float
+from onnx2gpu.graph.movement import Position, unflatten_position
+from onnx2gpu.graph.sizes import Size, ceil_div, hint, product, same
+from onnx2gpu.graph.tensor import Tensor
+from onnx2gpu.planner.functions import Function, is_gather
+from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.kernels.tiles import Engine, Problem, Tile, candidates
+from onnx2gpu.planner.packing import Storage
+from onnx2gpu.planner.positions import LANE, below, variable
+from onnx2gpu.planner.values import Provided, loads
+from onnx2gpu_runtime.plan import Role
+
+
+def build(job: Job) -> None:
+    (node,) = job.anchors
+    assert isinstance(node, MatMul)
+    *batch, rows, columns = node.shape
+    depth = node.inputs[0].shape[-1]
+    problem = Problem(
+        *(hint(size) for size in (product(batch), rows, columns, depth)),
+        engine=_engine(job, node),
+        can_split=job.can_hand_over,
+    )
+    operand_types = [x.dtype.name for x in job.operands]
+    tile = job.choose((problem, operand_types), candidates(problem, job.capabilities))
+    engine, lanes = tile.engine, tile.engine.lanes
+    lane = variable(LANE, lanes)
+    item = unflatten_position(variable("item", product(batch)), batch)
+    steps = ceil_div(depth, tile.depth)
+    operands = {
+        name: _write_loader(job, name, x, item, tile, steps)
+        for name, x in zip("ab", node.inputs, strict=True)
+    }
+
+    type_name = job.source.type(node.dtype)
+    vectors = ceil_div(columns, lanes)
+    column = variable("vector", vectors) * lanes + lane
+    parameters = ["item", "row", "vector", f"{type_name} totals[{lanes}]"]
+    job.write_epilogue(
+        Function(job.source, "store", parameters, lane, lanes),
+        {node: Provided(node.dtype, "totals")},
+        (*item, variable("row", rows), column),
+        half=True,
+        overhang=below(column, columns),
+    )
+
+    tiles = product(batch) * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+    bindings = {}
+    if tile.splits > 1:
+        partials = Storage(Role.SCRATCH, FLOAT32, (tiles, tile.splits, tile.rows, tile.columns))
+        bindings = job.hand_over(partials, tiles)
+    job.emit(
+        "matmul",
+        tiles * tile.splits,
+        tile.threads,
+        engine.team if engine.matrix_type else None,
+        operations=node.size * depth * 2,
+        matrix_type=engine.matrix_type,
+        engine=engine,
+        tile=tile,
+        rows=rows,
+        columns=columns,
+        steps=steps,
+        operands=operands,
+        type=type_name,
+        hand_over=bindings,
+        unroll=not job.capabilities.software,
+    )
+
+
+def _engine(job: Job, node: MatMul) -> Engine:
+    matrix, subgroup = job.capabilities.matrix, job.capabilities.subgroup_size
+    if matrix and subgroup and is_float(node.dtype):
+        shape = matrix.rows, matrix.columns, matrix.depth
+        if job.in_half(node.dtype):
+            return Engine(*shape, subgroup, "float16_t")
+        if matrix.bfloat16:
+            return Engine(*shape, subgroup, "bfloat16_t", parts=2)
+    return Engine.FMA
+
+
+def _write_loader(
+    job: Job, name: str, x: Tensor, item: Position, tile: Tile, steps: Size
+) -> dict[str, bool]:
+    """Write the function that reads a vector along K, and say how the template should use it."""
+    lanes = tile.engine.lanes
+    lane = variable(LANE, lanes)
+    *batch, rows, depth = x.shape
+    own = zip(batch, item[len(item) - len(batch) :], strict=True)
+    k = (
+        variable("step", steps) * tile.depth
+        + variable("vector", tile.depth // lanes) * lanes
+        + lane
+    )
+    position = (*(0 if same(n, 1) else c for n, c in own), variable("row", rows), k)
+    value = job.evaluator().masked(x, position, below(k, depth), 0)
+
+    function = Function(job.source, f"load_{name}", ["item", "row", "step", "vector"], lane, lanes)
+    in_half = tile.engine.matrix_type == "float16_t"
+    packed = in_half and function.moves_halves(value)
+    if packed:
+        function.returns_halves(value)
+    else:
+        function.returns(value)
+    read = list(loads(value))
+    only_moves = all(load.storage.dtype == FLOAT16 for load in read) and value in read
+    may_overflow = in_half and not packed and not only_moves
+    if may_overflow:
+        job.source.enable_reports()
+    gathers = any(is_gather(load, lane, lanes) for load in read)
+    return {
+        "packed": packed,
+        "may_overflow": may_overflow,
+        "rows_first": gathers and job.context.contiguous_axis(x) == x.rank - 2,
+    }

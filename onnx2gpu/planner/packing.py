@@ -1,0 +1,112 @@
+"""How a tensor lies in memory."""
+
+import operator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from onnx2gpu.graph.dtypes import FLOAT16, DType
+from onnx2gpu.graph.half import survives_half
+from onnx2gpu.graph.movement import Position, flatten_position, replaced
+from onnx2gpu.graph.sizes import Call, Expr, Shape, Size, hint, product, round_up, terms_of
+from onnx2gpu.graph.tensor import Constant, digest
+from onnx2gpu_runtime.plan import GRANULE, Array, Role, Weight
+
+VECTOR_BYTES = 16
+"""The widest load that GPUs have."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Row-major, but with one axis moved innermost and padded to whole vectors.
+
+    Padding lanes hold anything, so loads mask them.
+    """
+
+    axis: int = -1
+    lanes: int = 1
+
+    def order(self, rank: int) -> list[int]:
+        return sorted(range(rank), key=lambda axis: axis == self.axis % rank)
+
+    def padded(self, shape: Shape) -> Shape:
+        return replaced(shape, self.axis, round_up(shape[self.axis], self.lanes)) if shape else ()
+
+
+PLAIN = Layout()
+
+
+def lanes_for(dtype: DType) -> int:
+    return 8 if dtype.itemsize < 4 else 4
+
+
+def vector_layout(shape: Shape, axis: int, lanes: int) -> Layout:
+    """Pad the axis unless that would at least double it."""
+    return Layout(axis, lanes if hint(shape[axis]) > lanes // 2 else 1) if shape else PLAIN
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """A buffer and what is in it."""
+
+    role: Role
+    dtype: DType
+    shape: Shape
+    layout: Layout = PLAIN
+    weight: Weight | None = None
+
+    @cached_property
+    def padded_shape(self) -> Shape:
+        return self.layout.padded(self.shape)
+
+    @cached_property
+    def nbytes(self) -> Size:
+        return round_up(product(self.padded_shape) * self.dtype.itemsize, GRANULE) or GRANULE
+
+    def address(self, position: Position) -> Size:
+        """In elements."""
+        order = self.layout.order(len(position))
+        lengths = [self.padded_shape[axis] for axis in order]
+        return _recombined(flatten_position([position[axis] for axis in order], lengths))
+
+
+def _recombined(address: Size) -> Size:
+    """Turn (x // n) * n + x % n back into x."""
+    for monomial, coefficient in terms_of(address).items():
+        for atom in monomial:
+            if isinstance(atom, Call) and atom.function is operator.mod and atom.variables:
+                dividend, divisor = atom.arguments
+                stride = Expr({monomial: coefficient}) // atom.expr
+                shorter = address + (dividend - dividend // divisor * divisor - atom.expr) * stride
+                if _divisions(shorter) < _divisions(address):
+                    return _recombined(shorter)
+    return address
+
+
+def _divisions(size: Size) -> int:
+    return sum(isinstance(a, Call) and bool(a.variables) for m in terms_of(size) for a in m)
+
+
+class NeedsFloat32(Exception):
+    """The weights of a node turned out not to fit in half precision."""
+
+    def __init__(self, node: str) -> None:
+        self.node = node
+
+
+def weight_storage(x: Constant, dtype: DType, layout: Layout, node: str) -> Storage:
+    shape = tuple(map(int, layout.padded(x.shape)))
+
+    def pack() -> Array:
+        array = x.load()
+        if dtype == FLOAT16 and x.dtype != FLOAT16 and not survives_half(array):
+            raise NeedsFloat32(node)
+        order = layout.order(x.rank)
+        packed = np.zeros([shape[axis] for axis in order], dtype)
+        packed[tuple(slice(array.shape[axis]) for axis in order)] = array.transpose(order)
+        return packed
+
+    nbytes = int(Storage(Role.WEIGHT, dtype, x.shape, layout).nbytes)
+    key = digest(x.key, dtype.name, layout.order(x.rank), shape)
+    return Storage(Role.WEIGHT, dtype, x.shape, layout, Weight(key, nbytes, pack))

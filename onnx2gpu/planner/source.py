@@ -1,0 +1,182 @@
+"""Assembles one shader: its bindings, its push constants, its functions and its template."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from onnx2gpu.graph.dtypes import FLOAT16, INT32, DType, is_float
+from onnx2gpu.graph.host import pinned
+from onnx2gpu.graph.sizes import Call, Expr, Size, ceil_div, terms_of
+from onnx2gpu.limits import MAX_ELEMENTS
+from onnx2gpu.planner.packing import VECTOR_BYTES, Storage
+from onnx2gpu.planner.scalar_text import literal, type_name
+from onnx2gpu_runtime.capabilities import Capabilities
+from onnx2gpu_runtime.errors import UnsupportedError
+from onnx2gpu_runtime.plan import MAX_CONSTANTS, Role, Status
+
+_MAX_PUSHED_NUMBERS = 12
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("onnx2gpu_shaders", ""),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+
+
+@dataclass
+class Access:
+    """How a shader uses a buffer."""
+
+    name: str
+    storage: Storage
+    parts: int
+    first_binding: int
+    loads: set[int] = field(default_factory=set)
+    """The lane counts that it is read with. Likewise for `edge_loads` and `stores`."""
+    edge_loads: set[int] = field(default_factory=set)
+    """For vectors that may lie partly outside."""
+    stores: set[int] = field(default_factory=set)
+    shared: bool = False
+    """Whether workgroups pass data through it. The template declares such a buffer itself."""
+
+    @property
+    def reads(self) -> bool:
+        return self.shared or bool(self.loads or self.edge_loads)
+
+    @property
+    def writes(self) -> bool:
+        return self.shared or bool(self.stores)
+
+    def chunk(self, lanes: int) -> int:
+        """How many elements one instruction moves."""
+        return min(lanes, VECTOR_BYTES // self.storage.dtype.itemsize)
+
+
+class Source:
+    def __init__(self, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self.accesses: dict[Storage, Access] = {}
+        self.constants: dict[Size, str] = {}
+        self.functions: list[str] = []
+        self._types: set[str] = set()
+
+    @property
+    def bindings(self) -> int:
+        return sum(access.parts for access in self.accesses.values())
+
+    def access(self, storage: Storage) -> Access:
+        if storage not in self.accesses:
+            if storage.nbytes // storage.dtype.itemsize > MAX_ELEMENTS:
+                raise UnsupportedError(f"a tensor of {list(storage.shape)} has too many elements")
+            limit = self.capabilities.max_binding_bytes
+            parts = 1 if storage.nbytes <= limit else int(ceil_div(storage.nbytes, limit))
+            name = f"{storage.role.name.lower()}{len(self.accesses)}"
+            self.accesses[storage] = Access(name, storage, parts, self.bindings)
+            self.type(storage.dtype)
+        return self.accesses[storage]
+
+    def share(self, storage: Storage) -> int:
+        """Bind a buffer that the template declares, reads and writes; return the binding."""
+        access = self.access(storage)
+        if access.parts > 1:
+            raise UnsupportedError(f"{storage.nbytes} bytes of work space exceed one binding")
+        access.shared = True
+        return access.first_binding
+
+    def enable_reports(self) -> None:
+        if self._status is None:
+            self.share(Storage(Role.STATUS, INT32, (len(Status),)))
+
+    @property
+    def _status(self) -> Access | None:
+        return next((a for a in self.accesses.values() if a.storage.role is Role.STATUS), None)
+
+    def type(self, dtype: DType) -> str:
+        self._types.add(name := type_name(dtype))
+        return name
+
+    def size(self, size: Size) -> str:
+        """An expression without positions."""
+        if isinstance(size, int):
+            return literal(size, INT32)
+        terms = (
+            " * ".join([*(self._pushed(atom.expr) for atom in m), *[str(c)] * (c != 1 or not m)])
+            for m, c in terms_of(size).items()
+        )
+        return f"({' + '.join(terms)})"
+
+    def number(self, number: Any, dtype: DType) -> str:
+        """A literal, or a push constant if that lets more nodes or calls share the shader."""
+        name = self.type(dtype)
+        if isinstance(number, Expr):
+            if name == "float":
+                return f"intBitsToFloat({self._pushed(Call(_float_bits, number).expr)})"
+            if not is_float(dtype) and -MAX_ELEMENTS <= number <= MAX_ELEMENTS:
+                return f"{name}({self._pushed(number)})"
+            number = pinned(number)
+        if name == "float" and len(self.constants) < _MAX_PUSHED_NUMBERS:
+            with np.errstate(over="ignore"):
+                if np.isfinite(number) and FLOAT16.type(number).item() != number:
+                    return f"intBitsToFloat({self._pushed(_float_bits(number))})"
+        return literal(number, dtype)
+
+    def _pushed(self, size: Size) -> str:
+        return self.constants.setdefault(size, f"constant{len(self.constants)}")
+
+    def render(self, template: str, groups: Size, **parameters: Any) -> str:
+        """`parameters` has at least `threads`, and `subgroup`, which is None if unused."""
+        capabilities = self.capabilities
+        context = {"size": self.size, "functions": "\n".join(self.functions), **parameters}
+        body = _templates().get_template(template).render(context)
+        folded = None if groups <= capabilities.max_groups else self.size(groups)
+        buffers = _templates().get_template("buffers.glsl")
+        declarations = "".join(
+            buffers.render(
+                buffer=access,
+                type=type_name(access.storage.dtype),
+                part_bytes=capabilities.max_binding_bytes,
+                size=self.size,
+            )
+            for access in self.accesses.values()
+            if not access.shared
+        )
+        self._check_limits()
+        prelude = _templates().get_template("prelude.glsl")
+        return prelude.render(
+            parameters,
+            types=self._types,
+            constants=self.constants.values(),
+            status=self._status,
+            words=Status,
+            groups=folded,
+            capabilities=capabilities,
+            body=declarations + body,
+        )
+
+    def _check_limits(self) -> None:
+        capabilities = self.capabilities
+        if self._types & {"int64_t", "uint64_t"} and not capabilities.int64:
+            raise UnsupportedError("this device has no 64-bit integers")
+        if "double" in self._types and not capabilities.float64:
+            raise UnsupportedError("this device has no float64")
+        if len(self.constants) > MAX_CONSTANTS:
+            raise UnsupportedError(f"a kernel depends on more than {MAX_CONSTANTS} open sizes")
+        if self.bindings > capabilities.max_bindings:
+            raise UnsupportedError(
+                f"a kernel needs {self.bindings} bindings, "
+                f"and this device has {capabilities.max_bindings}"
+            )
+
+
+def _float_bits(number: float) -> int:
+    with np.errstate(over="ignore"):
+        return int(np.float32(number).view(np.int32))

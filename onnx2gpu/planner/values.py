@@ -1,0 +1,240 @@
+"""What a kernel computes for one element: inlined nodes, resolved to loads and scalar functions."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from onnx2gpu.graph.contraction import Packed
+from onnx2gpu.graph.dtypes import INT32, DType
+from onnx2gpu.graph.movement import Concat, Iota, Lookup, Pad, Position, View, replaced
+from onnx2gpu.graph.movement import flatten_position as flatten
+from onnx2gpu.graph.sizes import Size, Variable, never_negative, same, variables_of
+from onnx2gpu.graph.tensor import Constant, Elementwise, Sizes, Tensor, elements
+from onnx2gpu.planner.packing import Storage
+from onnx2gpu.planner.positions import Guard, below, conditions, varies
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    dtype: DType
+
+    @property
+    def operands(self) -> tuple["Value", ...]:
+        return ()
+
+    @property
+    def positions(self) -> tuple[Size, ...]:
+        return ()
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether it differs between the lanes of a vector."""
+        return any(x.varies for x in self.operands) or any(map(varies, self.positions))
+
+
+@dataclass(frozen=True, eq=False)
+class Number(Value):
+    """A literal, or a formula that the host evaluates."""
+
+    number: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Value):
+    position: Size
+
+    @property
+    def positions(self) -> tuple[Size, ...]:
+        return (self.position,)
+
+
+@dataclass(frozen=True, eq=False)
+class Provided(Value):
+    """An array with an element for each lane that the template holds, such as a finished sum."""
+
+    name: str
+    varies: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Value):
+    """Zero where the guard fails."""
+
+    storage: Storage
+    address: Size
+    guard: Guard
+
+    @property
+    def positions(self) -> tuple[Size, ...]:
+        return self.address, *self.guard
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Value):
+    function: str
+    arguments: tuple[Value, ...]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.arguments
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Value):
+    guard: Guard
+    inside: Value
+    outside: Value
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.inside, self.outside
+
+    @property
+    def positions(self) -> tuple[Size, ...]:
+        return self.guard
+
+
+@dataclass(frozen=True, eq=False)
+class Checked(Value):
+    """An index from data, made safe. Where the guard holds, one out of range is reported."""
+
+    index: Value
+    limit: Size
+    guard: Guard
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.index,)
+
+    @property
+    def positions(self) -> tuple[Size, ...]:
+        return self.guard
+
+
+def select(guard: Guard, inside: Value, outside: Value) -> Value:
+    if not guard or (isinstance(inside, Load) and is_zero(outside) and _implies(inside, guard)):
+        return inside
+    return Select(inside.dtype, guard, inside, outside)
+
+
+def _implies(load: Load, guard: Guard) -> bool:
+    return all(any(same(wanted, held) for held in load.guard) for wanted in guard)
+
+
+def is_zero(value: Value) -> bool:
+    return isinstance(value, Number) and same(value.number, 0)
+
+
+def loads(value: Value) -> Iterator[Load]:
+    seen, pending = {value}, [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Load):
+            yield value
+        sources = {v.name: v.source for p in value.positions for v in variables_of(p) if v.source}
+        for x in (*value.operands, *(sources[name] for name in sorted(sources))):
+            if x not in seen:
+                seen.add(x)
+                pending.append(x)
+
+
+@dataclass
+class Evaluator:
+    """Resolves the nodes of one kernel."""
+
+    storage_of: Callable[[Tensor], Storage | None]
+    provided: dict[Tensor, Value] = field(default_factory=dict)
+    """The anchors' results."""
+    located: dict[Tensor, Position] = field(default_factory=dict)
+    """For the views of an epilogue, the position in their input, which is known already."""
+    _memo: dict[tuple[Tensor, Position, Guard], Value] = field(default_factory=dict)
+    _lookups: int = 0
+
+    def value(self, node: Tensor, position: Position, guard: Guard = ()) -> Value:
+        """The element at a position. Nothing is read where the guard fails."""
+        key = node, position, guard
+        if key not in self._memo:
+            self._memo[key] = self._resolve(node, position, guard)
+        return self._memo[key]
+
+    def masked(self, node: Tensor, position: Position, guard: Guard, fill: float) -> Value:
+        return select(guard, self.value(node, position, guard), Number(node.dtype, fill))
+
+    def _resolve(self, node: Tensor, position: Position, guard: Guard) -> Value:
+        if node in self.provided:
+            return self.provided[node]
+        if storage := self.storage_of(node):
+            return Load(node.dtype, storage, storage.address(position), guard)
+        match node:
+            case Elementwise():
+                arguments = tuple(self._broadcast(x, position, guard) for x in node.inputs)
+                if node.function == "copy":
+                    return arguments[0]
+                return Apply(node.dtype, node.function, arguments)
+            case View():
+                source = self.located[node] if node in self.located else node.locate(position)
+                return self.value(node.inputs[0], source, guard)
+            case Packed():
+                return self.value(node.inputs[0], position, guard)
+            case Pad():
+                return self._padded(node, position, guard)
+            case Concat():
+                return self._joined(node, position, guard)
+            case Lookup():
+                return self._looked_up(node, position, guard)
+            case Iota():
+                return Index(node.dtype, position[0])
+            case Constant() | Sizes():
+                numbers = [Number(node.dtype, number) for number in elements(node).flat]
+                return _chosen(flatten(position, node.shape), numbers)
+        raise AssertionError(f"{type(node).__name__} cannot be inlined")
+
+    def _broadcast(self, x: Tensor, position: Position, guard: Guard) -> Value:
+        trailing = zip(x.shape, position[len(position) - x.rank :], strict=True)
+        return self.value(x, tuple(0 if same(n, 1) else c for n, c in trailing), guard)
+
+    def _padded(self, node: Pad, position: Position, guard: Guard) -> Value:
+        x, fill = node.inputs
+        source = tuple(c - before for c, before in zip(position, node.before, strict=True))
+        inside: Guard = ()
+        for c, before, length, padded in zip(source, node.before, x.shape, node.shape, strict=True):
+            inside += () if never_negative(-before) else conditions(c)
+            inside += () if never_negative(before + length - padded) else below(c, length)
+        return select(inside, self.value(x, source, guard + inside), self.value(fill, ()))
+
+    def _joined(self, node: Concat, position: Position, guard: Guard) -> Value:
+        first, second = node.inputs
+        rest = position[node.axis] - first.shape[node.axis]
+        shifted = replaced(position, node.axis, rest)
+        in_first, in_second = conditions(-rest - 1), conditions(rest)
+        if not in_first:
+            return self.value(first, position, guard)
+        if not in_second:
+            return self.value(second, shifted, guard)
+        return Select(
+            node.dtype,
+            in_first,
+            self.value(first, position, guard + in_first),
+            self.value(second, shifted, guard + in_second),
+        )
+
+    def _looked_up(self, node: Lookup, position: Position, guard: Guard) -> Value:
+        x = node.inputs[0]
+        source: list[Size] = []
+        for coordinate, length in zip(node.coordinates, x.shape, strict=True):
+            if isinstance(coordinate, int):
+                source.append(position[coordinate])
+                continue
+            checked = Checked(INT32, self._broadcast(coordinate, position, guard), length, guard)
+            self._lookups += 1
+            source.append(Variable(f"index{self._lookups}", length, checked).expr)
+        return self.value(x, tuple(source), guard)
+
+
+def _chosen(index: Size, numbers: list[Number]) -> Value:
+    if len(numbers) == 1:
+        return numbers[0]
+    half = len(numbers) // 2
+    first, second = _chosen(index, numbers[:half]), _chosen(index - half, numbers[half:])
+    return select(below(index, half), first, second)

@@ -1,0 +1,42 @@
+// Each stored type to and from its bits. `from_bits` ignores those above the type's width.
+
+float from_bits_float32(uint bits) { return uintBitsToFloat(bits); }
+float from_bits_float16(uint bits) { return unpackHalf2x16(bits).x; }
+float from_bits_bfloat16(uint bits) { return uintBitsToFloat(bits << 16); }
+int from_bits_int32(uint bits) { return int(bits); }
+int from_bits_int16(uint bits) { return bitfieldExtract(int(bits), 0, 16); }
+int from_bits_int8(uint bits) { return bitfieldExtract(int(bits), 0, 8); }
+uint from_bits_uint32(uint bits) { return bits; }
+uint from_bits_uint16(uint bits) { return bits & 0xFFFFu; }
+uint from_bits_uint8(uint bits) { return bits & 0xFFu; }
+bool from_bits_bool(uint bits) { return (bits & 0xFFu) != 0u; }
+
+uint to_bits_float32(float x) { return floatBitsToUint(x); }
+uint to_bits_float16(float x) { return packHalf2x16(vec2(x, 0.0)); }
+uint to_bits_int32(int x) { return uint(x); }
+uint to_bits_int16(int x) { return uint(x) & 0xFFFFu; }
+uint to_bits_int8(int x) { return uint(x) & 0xFFu; }
+uint to_bits_uint32(uint x) { return x; }
+uint to_bits_uint16(uint x) { return x & 0xFFFFu; }
+uint to_bits_uint8(uint x) { return x & 0xFFu; }
+uint to_bits_bool(bool x) { return uint(x); }
+
+uint to_bits_bfloat16(float x) {
+    const uint QUIET_NAN = 0x7FC0u;
+    uint bits = floatBitsToUint(x);
+    uint nearest_even = (bits + 0x7FFFu + ((bits >> 16) & 1u)) >> 16;
+    return (bits & 0x7FFFFFFFu) > 0x7F800000u ? QUIET_NAN : nearest_even;
+}
+
+#ifdef HAS_INT64
+int64_t from_bits_int64(uvec2 bits) { return int64_t(packUint2x32(bits)); }
+uint64_t from_bits_uint64(uvec2 bits) { return packUint2x32(bits); }
+uvec2 to_bits_int64(int64_t x) { return unpackUint2x32(uint64_t(x)); }
+uvec2 to_bits_uint64(uint64_t x) { return unpackUint2x32(x); }
+#endif
+
+#ifdef HAS_FLOAT64
+double from_bits_float64(uvec2 bits) { return packDouble2x32(bits); }
+uvec2 to_bits_float64(double x) { return unpackDouble2x32(x); }
+#endif
+

@@ -1,0 +1,246 @@
+// The scalar functions. GLSL's own are often undefined at the edges, or inexact near zero.
+
+#define INFINITY uintBitsToFloat(0x7F800000u)
+#define NAN uintBitsToFloat(0x7FC00000u)
+const int INT_MAX = 0x7FFFFFFF;
+const float PI = 3.14159265358979;
+const float LN2 = 0.693147180559945;
+
+// Index arithmetic. Divisors are positive; the unsigned forms are quicker.
+int quotient(int a, int b) { return int(uint(a) / uint(b)); }
+int remainder(int a, int b) { return int(uint(a) % uint(b)); }
+int signed_quotient(int a, int b) { return a < 0 ? ~quotient(~a, b) : quotient(a, b); }
+int signed_remainder(int a, int b) { return a - b * signed_quotient(a, b); }
+
+// On the bits, because a driver may assume that arithmetic has no NaN or infinity.
+bool op_isnan(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) > 0x7F800000u; }
+bool op_isinf(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) == 0x7F800000u; }
+
+float with_sign_of(float magnitude, float x) {
+    return uintBitsToFloat(floatBitsToUint(magnitude) | (floatBitsToUint(x) & 0x80000000u));
+}
+
+#define FLOAT_FUNCTIONS(T) \
+    T op_abs(T x) { return abs(x); } \
+    T op_sign(T x) { return op_isnan(x) ? x : sign(x); } \
+    T op_div(T a, T b) { return a / b; } \
+    T op_min(T a, T b) { return op_isnan(a) ? a : op_isnan(b) ? b : min(a, b); } \
+    T op_max(T a, T b) { return op_isnan(a) ? a : op_isnan(b) ? b : max(a, b); } \
+    T op_fmod(T a, T b) { \
+        if (op_isnan(a) || op_isnan(b) || op_isinf(a) || b == 0) return T(NAN); \
+        /* Long division, in which every subtraction is exact. */ \
+        T rest = abs(a), step = abs(b); \
+        while (step <= 0.5 * rest) step *= 2; \
+        for (; step >= abs(b) && !op_isinf(b); step *= 0.5) { \
+            if (rest >= step) rest -= step; \
+        } \
+        return a < 0 ? -rest : rest; \
+    } \
+    T op_mod(T a, T b) { \
+        T rest = op_fmod(a, b); \
+        return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest; \
+    }
+
+// T is an integer type and U its unsigned twin. Division by zero gives zero.
+#define INTEGER_FUNCTIONS(T, U) \
+    T op_abs(T x) { return x < T(0) ? -x : x; } \
+    T op_sign(T x) { return T(x > T(0)) - T(x < T(0)); } \
+    T op_min(T a, T b) { return min(a, b); } \
+    T op_max(T a, T b) { return max(a, b); } \
+    T op_div(T a, T b) { \
+        T magnitude = b == T(0) ? T(0) : T(U(op_abs(a)) / U(op_abs(b))); \
+        return (a < T(0)) != (b < T(0)) ? -magnitude : magnitude; \
+    } \
+    T op_fmod(T a, T b) { return b == T(0) ? T(0) : a - b * op_div(a, b); } \
+    T op_mod(T a, T b) { \
+        T rest = op_fmod(a, b); \
+        return rest != T(0) && (rest < T(0)) != (b < T(0)) ? rest + b : rest; \
+    } \
+    T op_pow(T base, T exponent) { \
+        if (exponent < T(0) && op_abs(base) != T(1)) return T(0); \
+        T power = T(1); \
+        for (U rest = U(op_abs(exponent)); rest != U(0); rest >>= 1) { \
+            if ((rest & U(1)) != U(0)) power *= base; \
+            base *= base; \
+        } \
+        return power; \
+    } \
+    T op_shift_left(T x, T count, int width) { return U(count) < U(width) ? x << count : T(0); } \
+    T op_shift_right(T x, T count, int width) { \
+        return U(count) < U(width) ? x >> count : -T(x < T(0)); \
+    }
+
+FLOAT_FUNCTIONS(float)
+INTEGER_FUNCTIONS(int, uint)
+INTEGER_FUNCTIONS(uint, uint)
+#ifdef HAS_INT64
+INTEGER_FUNCTIONS(int64_t, uint64_t)
+INTEGER_FUNCTIONS(uint64_t, uint64_t)
+#endif
+#ifdef HAS_FLOAT64
+bool op_isnan(double x) { return isnan(x); }
+bool op_isinf(double x) { return isinf(x); }
+FLOAT_FUNCTIONS(double)
+double op_exact_div(double a, double b) { return a / b; }
+#endif
+
+// Division may be 2.5 ULP off. The remainder of the significands, in integers, corrects that.
+float op_exact_div(float a, float b) {
+    const int FRACTION = 23, LEADING_ONE = 1 << FRACTION, BIAS = 127, MAX_EXPONENT = 254;
+    ivec2 bits = floatBitsToInt(vec2(a, b)) & INT_MAX;
+    ivec2 exponents = bits >> FRACTION;
+    int dividend = bits.x & (LEADING_ONE - 1) | LEADING_ONE;
+    int divisor = bits.y & (LEADING_ONE - 1) | LEADING_ONE;
+    int shift = int(dividend < divisor);  // brings the quotient to between 1 and 2
+    int estimate = int(float(dividend << shift) / float(divisor) * LEADING_ONE);
+    int rest = (dividend << (FRACTION + shift)) - estimate * divisor;  // the high bits cancel
+    int significand = estimate + signed_quotient(2 * rest + divisor, 2 * divisor);
+
+    ivec3 all_exponents = ivec3(exponents, exponents.x - exponents.y - shift + BIAS);
+    bool is_normal = clamp(all_exponents, 1, MAX_EXPONENT) == all_exponents;
+    float magnitude = intBitsToFloat((all_exponents.z << FRACTION) + significand - LEADING_ONE);
+    return !is_normal ? a / b : (a < 0.0) != (b < 0.0) ? -magnitude : magnitude;
+}
+
+float op_exp(float x) { return exp(x); }
+float op_sigmoid(float x) { return 1.0 / (1.0 + exp(-x)); }
+
+// 2 atanh(s) for |s| up to 1/3, by its series.
+float twice_atanh(float s) {
+    float square = s * s;
+    float sum = 1.0 / 13.0;
+    [[unroll]] for (int odd = 11; odd >= 1; odd -= 2) sum = sum * square + 1.0 / odd;
+    return 2.0 * s * sum;
+}
+
+float op_log(float x) {
+    // Near 1, Vulkan bounds only the absolute error of log.
+    if (x > 0.5 && x < 2.0) return twice_atanh((x - 1.0) / (x + 1.0));
+    if (x == 0.0) return -INFINITY;
+    return x < 0.0 ? NAN : log(x);
+}
+
+float op_log1p(float x) {
+    return x > -0.5 && x < 1.0 ? twice_atanh(x / (x + 2.0)) : op_log(1.0 + x);
+}
+
+float op_expm1(float x) {
+    float series = 1.0;
+    [[unroll]] for (int n = 8; n >= 2; n--) series = 1.0 + series * x * (1.0 / n);
+    return abs(x) < 0.5 ? x * series : exp(x) - 1.0;
+}
+
+float op_tanh(float x) {
+    float shrunk = op_expm1(-2.0 * abs(x));
+    return with_sign_of(abs(shrunk / (shrunk + 2.0)), x);
+}
+
+float op_cosh(float x) {
+    float root = exp(0.5 * abs(x));  // e^x itself overflows before cosh does
+    return 0.5 * root * root + 0.5 / (root * root);
+}
+
+float op_sinh(float x) {
+    float grown = op_expm1(abs(x));
+    return with_sign_of(abs(x) > 10.0 ? op_cosh(x) : 0.5 * (grown + grown / (grown + 1.0)), x);
+}
+
+// Beyond this, x * x + 1 is x * x.
+const float HUGE = 4096.0;
+
+float op_asinh(float x) {
+    float a = abs(x);
+    float small = op_log1p(a + a * a / (1.0 + sqrt(1.0 + a * a)));
+    return with_sign_of(a > HUGE ? log(a) + LN2 : small, x);
+}
+
+float op_acosh(float x) {
+    float above = x - 1.0;
+    if (above < 0.0) return NAN;
+    return x > HUGE ? log(x) + LN2 : op_log1p(above + sqrt(above * (x + 1.0)));
+}
+
+float op_atanh(float x) {
+    float a = abs(x);
+    if (a >= 1.0) return a > 1.0 ? NAN : with_sign_of(INFINITY, x);
+    return with_sign_of(0.5 * op_log1p(2.0 * a / (1.0 - a)), x);
+}
+
+float op_erf(float x) {
+    // A minimax fit of -log2(erfc(a)) / a up to where erf rounds to 1, highest power first.
+    const float FIT[8] = {
+        4.53585189e-05, -0.000445506543, 0.0014894368, 0.000774639305,
+        -0.0282536908, 0.14848162, 0.918416392, 1.62790859};
+    float a = min(abs(x), 4.0);
+    float fit = FIT[0];
+    [[unroll]] for (int i = 1; i < FIT.length(); i++) fit = fit * a + FIT[i];
+    // Near zero the subtraction would cancel, and the series is short.
+    float series = 1.12837917 * x * (1.0 - x * x * (1.0 / 3.0 - x * x * 0.1));
+    return abs(x) >= 0.15 ? with_sign_of(1.0 - exp2(-a * fit), x) : series;
+}
+
+float op_pow(float base, float exponent) {
+    if (exponent == 0.0 || base == 1.0) return 1.0;
+    if (op_isnan(base) || op_isnan(exponent)) return NAN;
+    bool whole = floor(exponent) == exponent;
+    if (base < 0.0 && !whole && !op_isinf(base)) return NAN;
+    float magnitude = abs(base) == 1.0 ? 1.0 : exp(exponent * op_log(abs(base)));
+    if (whole && abs(exponent) <= 32.0) {  // by squaring, which is exact where it can be
+        float factor = exponent < 0.0 ? 1.0 / abs(base) : abs(base);
+        magnitude = 1.0;
+        [[unroll]] for (int bit = 0; bit < 6; bit++) {
+            if (bitfieldExtract(uint(abs(exponent)), bit, 1) != 0u) magnitude *= factor;
+            factor *= factor;
+        }
+    }
+    bool odd = whole && fract(0.5 * exponent) == 0.5;
+    return odd ? with_sign_of(magnitude, base) : magnitude;
+}
+
+// The sine of x plus some quarter turns. Vulkan's is inexact near zero and unbounded past pi.
+float shifted_sine(float x, int quarter_turns) {
+    // A quarter turn in parts so short that their products with up to 2^16 are exact.
+    const float PARTS[5] = {
+        1.5703125, 0.000484466552734375, -6.407499313354492e-07, 9.89530235528946e-10, 2.56334415e-12};
+    float turns = roundEven(x * (2.0 / PI));
+    float coarse = roundEven(turns / 65536.0) * 65536.0;
+    precise float rest = x;
+    [[unroll]] for (int i = 0; i < PARTS.length(); i++) {
+        rest = rest - coarse * PARTS[i];
+        rest = rest - (turns - coarse) * PARTS[i];
+    }
+    float angle = clamp(rest, -PI / 2.0, PI / 2.0);
+    int quadrant = int(turns - coarse) + quarter_turns;
+    bool cosine = (quadrant & 1) != 0;
+    float series = 1.0;
+    [[unroll]] for (int n = 12; n >= 2; n -= 2) {
+        series = 1.0 - series * angle * angle * (cosine ? 1.0 / (n * (n - 1)) : 1.0 / (n * (n + 1)));
+    }
+    float value = cosine ? series : series * angle;
+    if (op_isnan(x) || op_isinf(x)) return NAN;
+    return (quadrant & 2) != 0 ? -value : value;
+}
+
+float op_sin(float x) { return shifted_sine(x, 0); }
+float op_cos(float x) { return shifted_sine(x, 1); }
+float op_tan(float x) { return op_sin(x) / op_cos(x); }
+
+float op_atan(float x) {
+    float a = abs(x) > 1.0 ? 1.0 / abs(x) : abs(x);
+    float half_angle = a / (1.0 + sqrt(1.0 + a * a));  // its tangent, at most 0.42
+    float series = 1.0 / 17.0;
+    [[unroll]] for (int odd = 15; odd >= 1; odd -= 2) {
+        series = 1.0 / odd - series * half_angle * half_angle;
+    }
+    float angle = 2.0 * half_angle * series;
+    return with_sign_of(abs(x) > 1.0 ? PI / 2.0 - angle : angle, x);
+}
+
+float op_asin(float x) {
+    return abs(x) > 1.0 ? NAN : 2.0 * op_atan(x / (1.0 + sqrt((1.0 - x) * (1.0 + x))));
+}
+
+float op_acos(float x) {
+    if (x == -1.0) return PI;
+    return abs(x) > 1.0 ? NAN : 2.0 * op_atan(sqrt((1.0 - x) / (1.0 + x)));
+}

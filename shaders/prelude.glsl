@@ -1,0 +1,65 @@
+{# What every shader starts with. #}
+#version 450
+#extension GL_EXT_control_flow_attributes : require
+#extension GL_EXT_shader_8bit_storage : require
+#extension GL_EXT_shader_16bit_storage : require
+{% if "int64_t" in types or "uint64_t" in types %}
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#define HAS_INT64
+{% endif %}
+{% if "double" in types %}
+#define HAS_FLOAT64
+{% endif %}
+{% if subgroup %}
+#extension GL_KHR_shader_subgroup_shuffle : require
+{% endif %}
+{% if hand_over | default or matrix_type | default %}
+#extension GL_KHR_memory_scope_semantics : require
+#pragma use_vulkan_memory_model
+{% endif %}
+{% if matrix_type | default %}
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+{% if matrix_type == "bfloat16_t" %}
+#extension GL_EXT_bfloat16 : require
+{% endif %}
+{% endif %}
+
+const int THREADS = {{ threads }};
+layout(local_size_x = THREADS) in;
+
+{% if subgroup %}
+const int SUBGROUP = {{ subgroup }};
+#define THREAD int(gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID)
+{% else %}
+const int SUBGROUP = 1;
+#define THREAD int(gl_LocalInvocationID.x)
+{% endif %}
+{% if groups %}
+// There are too many workgroups for one row of the grid, and its last row may have spares.
+#define GROUP int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x)
+{% else %}
+#define GROUP int(gl_WorkGroupID.x)
+{% endif %}
+
+{% if constants %}
+layout(push_constant) uniform Constants {
+{% for name in constants %}
+    int {{ name }};
+{% endfor %}
+};
+{% endif %}
+
+{% include "bits.glsl" %}
+{% include "math.glsl" %}
+{% if status %}
+{% include "status.glsl" %}
+{% endif %}
+
+{{ body }}
+void main() {
+{% if groups %}
+    if (GROUP >= {{ groups }}) return;
+{% endif %}
+    run();
+}

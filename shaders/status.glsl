@@ -1,0 +1,39 @@
+// Reporting to the host, which looks at these words after the run.
+layout(binding = {{ status.first_binding }}) buffer Status { int status[]; };
+
+// From here on, rounding to half precision gives infinity.
+const float HALF_LIMIT = 65520.0;
+
+bool overflows_half(float x) {
+    return abs(x) >= HALF_LIMIT && abs(x) < INFINITY;
+}
+
+void report_overflow(bool overflow) {
+    if (overflow) status[{{ words.OVERFLOW.value }}] = 1;
+}
+
+// Counts a negative index from the end, and replaces one out of range by 0.
+int checked_index(int index, int limit, bool used) {
+    int position = index < 0 ? index + limit : index;
+    if (uint(position) < uint(limit)) return position;
+    if (used) {
+        status[{{ words.BAD_INDEX.value }}] = 1;
+        status[{{ words.INDEX.value }}] = index;
+        status[{{ words.LIMIT.value }}] = limit;
+    }
+    return 0;
+}
+
+int checked_index(uint index, int limit, bool used) {
+    return checked_index(int(min(index, uint(INT_MAX))), limit, used);
+}
+
+#ifdef HAS_INT64
+int checked_index(int64_t index, int limit, bool used) {
+    return checked_index(int(clamp(index, -int64_t(INT_MAX) - 1, int64_t(INT_MAX))), limit, used);
+}
+
+int checked_index(uint64_t index, int limit, bool used) {
+    return checked_index(int(min(index, uint64_t(INT_MAX))), limit, used);
+}
+#endif
