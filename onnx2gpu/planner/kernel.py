@@ -89,8 +89,8 @@ class Context:
             for axis, coordinate in enumerate(position):
                 if not isinstance(coordinate, int) and steps_by_one(load.address, coordinate):
                     votes[axis] += hint(load.storage.nbytes)
-        longer = [axis for axis in range(x.rank) if not same(x.shape[axis], 1)] or [x.rank - 1]
-        return max(longer, key=lambda axis: (votes[axis], axis))
+        longer = [axis for axis in range(x.rank) if not same(x.shape[axis], 1)]
+        return max(longer, key=lambda axis: (votes[axis], axis), default=x.rank - 1)
 
 
 class Job:

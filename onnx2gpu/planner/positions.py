@@ -105,6 +105,16 @@ def position_of(*sweeps: Sweep) -> Position:
     return tuple(coordinates[axis] for axis in sorted(coordinates))
 
 
+def broadcast_source(position: Position, shape: Shape, source: Shape) -> Position:
+    """Where a position of `shape` lies in a `source` shape that was broadcast to it.
+
+    An open length can be 1 too: broadcasting has guarded that wherever the lengths differ.
+    """
+    skipped = len(shape) - len(source)
+    axes = zip(position[skipped:], shape[skipped:], source, strict=True)
+    return tuple(0 if same(n, 1) or hint(n) != hint(whole) else c for c, whole, n in axes)
+
+
 def probe(shape: Shape, axis: int, lanes: int) -> tuple[Position, Size]:
     """Any position of a shape, in vectors along an axis; and the lane."""
     lane = variable(LANE, lanes)

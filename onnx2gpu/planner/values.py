@@ -12,7 +12,7 @@ from onnx2gpu.graph.movement import flatten_position as flatten
 from onnx2gpu.graph.sizes import Size, Variable, never_negative, same, variables_of
 from onnx2gpu.graph.tensor import Constant, Elementwise, Sizes, Tensor, elements
 from onnx2gpu.planner.packing import Storage
-from onnx2gpu.planner.positions import Guard, below, conditions, varies
+from onnx2gpu.planner.positions import Guard, below, broadcast_source, conditions, varies
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +168,7 @@ class Evaluator:
             return Load(node.dtype, storage, storage.address(position), guard)
         match node:
             case Elementwise():
-                arguments = tuple(self._broadcast(x, position, guard) for x in node.inputs)
+                arguments = tuple(self._broadcast(x, node, position, guard) for x in node.inputs)
                 if node.function == "copy":
                     return arguments[0]
                 return Apply(node.dtype, node.function, arguments)
@@ -190,9 +190,8 @@ class Evaluator:
                 return _chosen(flatten(position, node.shape), numbers)
         raise AssertionError(f"{type(node).__name__} cannot be inlined")
 
-    def _broadcast(self, x: Tensor, position: Position, guard: Guard) -> Value:
-        trailing = zip(x.shape, position[len(position) - x.rank :], strict=True)
-        return self.value(x, tuple(0 if same(n, 1) else c for n, c in trailing), guard)
+    def _broadcast(self, x: Tensor, user: Tensor, position: Position, guard: Guard) -> Value:
+        return self.value(x, broadcast_source(position, user.shape, x.shape), guard)
 
     def _padded(self, node: Pad, position: Position, guard: Guard) -> Value:
         x, fill = node.inputs
@@ -226,7 +225,8 @@ class Evaluator:
             if isinstance(coordinate, int):
                 source.append(position[coordinate])
                 continue
-            checked = Checked(INT32, self._broadcast(coordinate, position, guard), length, guard)
+            index = self._broadcast(coordinate, node, position, guard)
+            checked = Checked(INT32, index, length, guard)
             self._lookups += 1
             source.append(Variable(f"index{self._lookups}", length, checked).expr)
         return self.value(x, tuple(source), guard)

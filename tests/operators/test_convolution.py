@@ -105,6 +105,10 @@ PRODUCTS = {
 }
 
 PRODUCT_VARIANTS = {
+    "open-batch-of-1": case(
+        node("MatMul", normal("a", 3, 4), normal("b", 4, 5)),
+        sizes=[{"a": 1, "b": 3}, {"a": 2, "b": 1}],
+    ),
     "vectors": case(
         node("MatMul", normal(5), normal(5)),
         node("MatMul", normal(5), normal(2, 5, 3)),

@@ -3,13 +3,13 @@
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, is_float
 from onnx2gpu.graph.movement import Position, unflatten_position
-from onnx2gpu.graph.sizes import Size, ceil_div, hint, product, same
+from onnx2gpu.graph.sizes import Size, ceil_div, hint, product
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.planner.functions import Function, is_gather
 from onnx2gpu.planner.kernel import Job
 from onnx2gpu.planner.kernels.tiles import Engine, Problem, Tile, candidates
 from onnx2gpu.planner.packing import Storage
-from onnx2gpu.planner.positions import LANE, below, variable
+from onnx2gpu.planner.positions import LANE, below, broadcast_source, variable
 from onnx2gpu.planner.values import Provided, loads
 from onnx2gpu_runtime.plan import Role
 
@@ -31,7 +31,9 @@ def build(job: Job) -> None:
     item = unflatten_position(variable("item", product(batch)), batch)
     steps = ceil_div(depth, tile.depth)
     operands = {
-        name: _write_loader(job, name, x, item, tile, steps)
+        name: _write_loader(
+            job, name, x, broadcast_source(item, tuple(batch), x.shape[:-2]), tile, steps
+        )
         for name, x in zip("ab", node.inputs, strict=True)
     }
 
@@ -88,14 +90,13 @@ def _write_loader(
     """Write the function that reads a vector along K, and say how the template should use it."""
     lanes = tile.engine.lanes
     lane = variable(LANE, lanes)
-    *batch, rows, depth = x.shape
-    own = zip(batch, item[len(item) - len(batch) :], strict=True)
+    rows, depth = x.shape[-2:]
     k = (
         variable("step", steps) * tile.depth
         + variable("vector", tile.depth // lanes) * lanes
         + lane
     )
-    position = (*(0 if same(n, 1) else c for n, c in own), variable("row", rows), k)
+    position = (*item, variable("row", rows), k)
     value = job.evaluator().masked(x, position, below(k, depth), 0)
 
     function = Function(job.source, f"load_{name}", ["item", "row", "step", "vector"], lane, lanes)
