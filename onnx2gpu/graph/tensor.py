@@ -26,6 +26,8 @@ SMALL = 4096
 """Constants of up to this many elements are computed at once, and larger ones on upload."""
 MAX_SIZES = 64
 """The most elements of a tensor that holds formulas."""
+MAX_SPREAD = 8
+"""Broadcasting a formula gives no more formulas than this."""
 
 origin: ContextVar[str] = ContextVar("origin", default="")
 """The name of the model's node that new tensors belong to."""
@@ -260,7 +262,10 @@ def apply(function: str, *operands: Operand, dtype: DType | None = None) -> Tens
 
 
 def elementwise(function: str, shape: Shape, dtype: DType, *inputs: Tensor) -> Tensor:
-    if any(isinstance(x, Sizes) for x in inputs):
+    if formulas := [hint(x.size) for x in inputs if isinstance(x, Sizes)]:
+        # A kernel takes only so many formulas, so one is not spread over a long constant.
+        if hint(product(shape)) > max(*formulas, MAX_SPREAD):
+            return Elementwise(function, shape, dtype, *inputs)
         each = np.frompyfunc(partial(_on_sizes, function, dtype, inputs), len(inputs), 1)
     else:
         each = partial(scalars.compute, function, dtype)  # type: ignore[assignment]

@@ -28,12 +28,12 @@ COMMON = {
     "transpose": case(node("Transpose", X), node("Transpose", X, perm=[0, 2, 1]), sizes=OPEN),
     "concat": case(node("Concat", X, normal("n", 1, "t"), X, axis=-2), sizes=OPEN),
     "concat-many": node("Concat", *(normal(2, length) for length in range(9)), axis=1),
-    "gather": case(node("Gather", X, indices(6, 2, 3), axis=1), sizes=OPEN),
+    "gather": case(node("Gather", X, indices(6, 2, 3, dtype=np.int32), axis=1), sizes=OPEN),
     "pad": case(node("Pad", X, [0, 1, 2, 0, 2, -1], normal()), sizes=OPEN),
-    "int64-moves": node("Transpose", node("Gather", indices(2**62, 5, 3), indices(5, 4))),
 }
 
 ROWS = {
+    "int64-moves": node("Transpose", node("Gather", indices(2**62, 5, 3), indices(5, 4))),
     "tile": case(node("Tile", X, [2, 1, 3]), sizes=OPEN),
     "tile-to-nothing": node("Tile", normal(2, 3), np.int64([0, 2])),
     "concat-bool": node("Concat", booleans(3, 3), booleans(3, 2), axis=1),

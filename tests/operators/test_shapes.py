@@ -36,6 +36,7 @@ ROWS = {
         sizes=OPEN,
     ),
     "range": case(node("Range", 0, LENGTH, 1), node("Range", LENGTH, 2, -3), sizes=OPEN),
+    "range-from-a-length": case(node("Range", LENGTH, node("Add", LENGTH, 60), 1), sizes=OPEN),
     "float-range": case(
         node("Range", 0.5, node("Cast", LENGTH, to=TensorProto.FLOAT), 0.25), sizes=OPEN
     ),

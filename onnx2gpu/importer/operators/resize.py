@@ -15,11 +15,13 @@ import numpy as np
 from onnx2gpu.graph.dtypes import FLOAT32, INT32, INT64, highest, is_float, lowest
 from onnx2gpu.graph.host import read_array, read_sizes
 from onnx2gpu.graph.movement import (
+    Iota,
     iota,
     lookup,
     narrow,
     reindex,
     replaced,
+    reshape,
     squeeze,
     take,
     unsqueeze,
@@ -88,7 +90,8 @@ class _Axis:
 
     def ratio(self, trailing: int) -> tuple[Tensor, Size]:
         """The numerators of all positions, and their divisor."""
-        pixels = iota(self.new, INT32, trailing)
+        # Not `iota`, whose short results are constants: they would fold to a formula a pixel.
+        pixels = reshape(Iota([self.new], INT32), [self.new, *[1] * trailing])
         if self.region is None:
             slope, offset, divisor = self.line()
             return cast(pixels, INT32 if self.is_exact() else FLOAT32) * slope + offset, divisor
