@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, TypeAlias
 
-from onnx2gpu.graph.dtypes import INT32, is_float
+from onnx2gpu.graph.dtypes import INT32
 from onnx2gpu.graph.host import read_ints
 from onnx2gpu.graph.movement import iota, normal_axis, reshape, squeeze
 from onnx2gpu.graph.reduction import arg_extreme, mean, reduce, softmax
@@ -18,18 +18,7 @@ Reduction: TypeAlias = Callable[[Tensor, Sequence[int]], Tensor]
 """Keeps the axes that it reduces, and may return a wider type than it was given."""
 
 
-def _accumulated(x: Tensor) -> Tensor:
-    """Integers stay as they are, so that they stay exact."""
-    return widened(x) if is_float(x.dtype) else x
-
-
-def _sum(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return reduce("add", _accumulated(x), axes)
-
-
-def _sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
-    x = _accumulated(x)
-    return reduce("add", x * x, axes)
+_sum = partial(reduce, "add")
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -53,9 +42,9 @@ def lp_norm(x: Tensor, p: int, total: Callable[[Tensor], Tensor]) -> Tensor:
 
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceSum": _sum,
-    "ReduceSumSquare": _sum_of_squares,
-    "ReduceMean": lambda x, axes: mean(_accumulated(x), axes),
-    "ReduceProd": lambda x, axes: reduce("mul", _accumulated(x), axes),
+    "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
+    "ReduceMean": mean,
+    "ReduceProd": partial(reduce, "mul"),
     "ReduceMin": partial(reduce, "min"),
     "ReduceMax": partial(reduce, "max"),
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
