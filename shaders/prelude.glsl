@@ -52,6 +52,9 @@ layout(push_constant) uniform Constants {
 
 {% include "bits.glsl" %}
 {% include "math.glsl" %}
+{% if "double" in types %}
+{% include "math_float64.glsl" %}
+{% endif %}
 {% if status %}
 {% include "status.glsl" %}
 {% endif %}

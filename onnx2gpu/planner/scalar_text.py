@@ -33,7 +33,11 @@ _ON_BOOLS = {
     "max": "{} || {}",
     "xor": "{} != {}",
 }
-_ON_FLOAT64 = {*_OPERATORS, "abs", "sign", "div", "mod", "fmod", "min", "max", "isnan", "isinf"}
+_ON_FLOAT64 = {
+    *_OPERATORS,
+    *("abs", "sign", "div", "mod", "fmod", "min", "max", "isnan", "isinf"),
+    *("exp", "expm1", "log", "log1p", "sigmoid", "tanh"),
+}
 _CANNOT_WRAP = {"where", "min", "max", "and", "or", "xor", "mod", "fmod", "sign", "shift_right"}
 
 

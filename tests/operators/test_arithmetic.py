@@ -137,6 +137,13 @@ def test_shifts_may_pass_the_width(dtype):
     check(*shifts, opset=28, oracle=formula(lambda x, n: (x << n, x >> n)))
 
 
+@pytest.mark.parametrize("name", ["Exp", "Expm1", "Log", "Log1p", "Tanh"])
+def test_float64_keeps_its_digits(name):
+    magnitudes = np.concatenate([np.logspace(-300, 300, 61), np.geomspace(0.01, 700, 200)])
+    x = np.concatenate([magnitudes, -magnitudes, SPECIAL])
+    check(node(name, x), opset=29, oracle=formula(getattr(np, name.lower())), tolerance=(1e-14, 0))
+
+
 def test_operands_that_do_not_fit_are_refused():
     check_refused(node("Add", normal(2, 3), normal(4)), "cannot be broadcast")
     check_refused(node("Dropout", normal(3), 0.5, np.True_), "training mode")
