@@ -72,6 +72,9 @@ LINEAR = {
         0.1,
         zero,
     ),
+    "through-4-bits-by-attribute": node(
+        "DequantizeLinear", node("QuantizeLinear", normal(40), 0.1, output_dtype=21), 0.1
+    ),
     "dynamic": case(
         node("DynamicQuantizeLinear", normal("n", 33), outputs=3), sizes=[{"n": 1}, {"n": 50}]
     ),

@@ -8,11 +8,15 @@ from onnx2gpu.graph.movement import normal_axis, reindex, replaced, reshape
 from onnx2gpu.graph.reduction import reduce
 from onnx2gpu.graph.sizes import ceil_div
 from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, maximum, minimum, where
+from onnx2gpu.importer.constants import FourBit
 from onnx2gpu.importer.operators.arguments import element_type, scalar, widened
 from onnx2gpu.importer.operators.arithmetic import clamp
 from onnx2gpu.importer.operators.convolution import conv
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
+
+_AS_BYTES = {21: 2, 22: 3}
+"""ONNX's numbers for uint4 and int4, and for uint8 and int8, which hold their values here."""
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -35,14 +39,17 @@ def centered(x: Tensor, zero_point: Tensor | None, dtype: DType = INT32) -> Tens
     return cast(x, dtype) if zero_point is None else cast(x, dtype) - cast(zero_point, dtype)
 
 
-def saturated(steps: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
+def saturated(
+    steps: Tensor, zero_point: Tensor | None, dtype: DType, four_bit: bool = False
+) -> Tensor:
     """Round a number of steps to the nearest code, ties to even."""
     if not is_integer(dtype):
         raise ModelError(f"cannot quantise to {dtype}")
     codes = apply("round", cast(steps, FLOAT32))
     if zero_point is not None:
         codes = codes + cast(zero_point, FLOAT32)
-    return cast(clamp(codes, lowest(dtype), highest(dtype)), dtype)
+    narrowing = 16 if four_bit else 1
+    return cast(clamp(codes, lowest(dtype) // narrowing, highest(dtype) // narrowing), dtype)
 
 
 @operator("QuantizeLinear")
@@ -57,13 +64,14 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,  # concerns 8-bit floats alone
 ) -> Tensor:
-    dtype = element_type(output_dtype) if output_dtype else UINT8
+    four_bit = output_dtype in _AS_BYTES or isinstance(zero_point, FourBit)
+    dtype = element_type(_AS_BYTES.get(output_dtype, output_dtype)) if output_dtype else UINT8
     if zero_point is not None:
         dtype, zero_point = zero_point.dtype, spread(zero_point, x, axis, block_size)
     real = element_type(precision) if precision else scale.dtype
     real = FLOAT32 if is_integer(real) else real
     operands = (widened(cast(y, real)) for y in (x, spread(scale, x, axis, block_size)))
-    return saturated(cast(apply("exact_div", *operands), real), zero_point, dtype)
+    return saturated(cast(apply("exact_div", *operands), real), zero_point, dtype, four_bit)
 
 
 @operator("DequantizeLinear")
