@@ -1,0 +1,32 @@
+# Each target makes the environment that it needs in .venv. None needs a GPU or root.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-all lint test-driver
+
+demo: .venv/has-demo
+	$(BIN)/onnx2gpu devices 2>/dev/null || $(BIN)/onnx2gpu devices --install-software
+	$(BIN)/python -m models.demo
+
+test: lint test-driver
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-all: lint test-driver .venv/has-slow-tests
+	$(BIN)/pytest -n 2
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The software driver is built for Linux on x86-64. Elsewhere the tests use the GPU alone.
+test-driver: .venv/has-dev
+	$(BIN)/onnx2gpu devices --install-software --install-validation || $(BIN)/onnx2gpu devices
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,48 @@
+"""Trained third-party models, against ONNX Runtime at two input shapes each."""
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+import onnx2gpu
+from models import demo, real_models
+from tests.oracle import onnxruntime, relative_error
+
+QUICK = {("ppocr_det", "fp32"), ("ppocr_rec", "fp32"), ("ppocr_cls", "fp32"), ("ppocr_cls", "fp16")}
+LIMITS = {"fp32": 1e-4, "fp16": 3e-2}
+"""Of the relative L2 error."""
+SENSITIVE = {"minilm_int8": 3e-2, "piper": 1e-3, "kokoro": 6e-2}
+"""On these, ONNX Runtime's own optimisation levels disagree by more."""
+
+
+def comparable(name, output):
+    if name == "kokoro":  # Rounding moves its phase, but not its spectrum.
+        return np.abs(np.fft.rfft(output.reshape(-1, 600)))
+    return output
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        pytest.param(name, mode, marks=() if (name, mode) in QUICK else pytest.mark.slow)
+        for name in real_models.MODELS
+        for mode in LIMITS
+    ],
+)
+def test_matches_onnx_runtime(name, mode, tmp_path):
+    path = real_models.path(name)
+    ours = onnx2gpu.Session(onnx2gpu.convert(path, tmp_path / "model.bin"), precision=mode)
+    reference = onnxruntime.InferenceSession(path)
+    for feed in real_models.feeds(name):
+        for got, want in zip(ours.run(None, feed), reference.run(None, feed), strict=True):
+            assert (got.shape, got.dtype) == (want.shape, want.dtype)
+            error = relative_error(comparable(name, got), comparable(name, want))
+            assert error <= max(LIMITS[mode], SENSITIVE.get(name, 0))
+
+
+def test_demo_finds_every_line(tmp_path):
+    result = CliRunner().invoke(demo.main, ["--folder", str(tmp_path)], catch_exceptions=False)
+    assert "Found 9 lines" in result.output
+    with Image.open(tmp_path / "found.png") as picture:
+        assert picture.size == (640, 480)
