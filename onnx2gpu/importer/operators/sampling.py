@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 from onnx2gpu.graph.contraction import matmul
 from onnx2gpu.graph.dtypes import BOOL, INT32
 from onnx2gpu.graph.host import read_ints, read_sizes
-from onnx2gpu.graph.movement import concat, iota, lookup, narrow, reshape, squeeze, take, unsqueeze
+from onnx2gpu.graph.movement import (
+    concat,
+    iota,
+    lookup,
+    narrow,
+    pad,
+    reshape,
+    squeeze,
+    take,
+    unsqueeze,
+)
 from onnx2gpu.graph.reduction import reduce
 from onnx2gpu.graph.sizes import Shape, Size, larger, product
 from onnx2gpu.graph.tensor import Tensor, apply, cast, constant, equal, full, maximum, where
@@ -29,42 +39,45 @@ _FARTHEST = 2.0**30
 _CUBIC_SHARPNESS = -0.75
 
 
-class Tap(NamedTuple):
-    """A position along one axis, which may lie outside the image, and its weight."""
+class _Taps(NamedTuple):
+    """Positions along one axis of an image, and their weights, listed along a first axis."""
 
-    pixel: Tensor
-    weight: Tensor
+    pixels: Tensor
+    weights: Tensor
 
 
-def _taps(position: Tensor, mode: str = "linear") -> list[Tap]:
-    position = clamp(position, -_FARTHEST, _FARTHEST)
+def _taps(position: Tensor, mode: str = "linear") -> _Taps:
+    position = unsqueeze(clamp(position, -_FARTHEST, _FARTHEST), 0)
     if mode == "nearest":
-        return [Tap(cast(apply("round", position), INT32), full((), 1, position.dtype))]
+        return _Taps(cast(apply("round", position), INT32), full([1], 1, position.dtype))
+    reach = 1 if mode == "linear" else 2
+    steps = iota(2 * reach, INT32, trailing=position.rank - 1) - (reach - 1)
     floor = apply("floor", position)
-    index, part = cast(floor, INT32), position - floor
-    if mode == "linear":
-        return [Tap(index, 1 - part), Tap(index + 1, part)]
-    return [Tap(index + i, cubic(_CUBIC_SHARPNESS, abs(part - i))) for i in range(-1, 3)]
+    distances = abs(position - floor - cast(steps, position.dtype))
+    weights = 1 - distances if mode == "linear" else cubic(_CUBIC_SHARPNESS, distances)
+    return _Taps(cast(floor, INT32) + steps, weights)
 
 
-def _pixels(
-    x: Tensor, leading: Sequence[Tensor | int], indices: Sequence[Tensor], shape: Shape
-) -> Tensor:
-    """Look up `indices` along the last axes of `x`, with zeros outside it."""
-    lengths = x.shape[len(leading) :]
-    nearest = [clamp(index, 0, n - 1) for index, n in zip(indices, lengths, strict=True)]
-    inside = combine(Tensor.__and__, map(equal, nearest, indices))
-    return where(inside, lookup(x, [*leading, *nearest], shape), 0)
+def _framed(x: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Frame the last axes of `x` with zeros, and point the indices outside it at the frame."""
+    ones, lengths = [1] * len(indices), x.shape[-len(indices) :]
+    moved = [clamp(index + 1, 0, n + 1) for index, n in zip(indices, lengths, strict=True)]
+    return pad(x, ones, ones), moved
 
 
 def _weighted_pixels(
-    x: Tensor, leading: Sequence[Tensor | int], axes: Sequence[list[Tap]], shape: Shape
+    x: Tensor, leading: Sequence[Tensor | int], axes: Sequence[_Taps], shape: Shape
 ) -> Iterator[Tensor]:
-    """The terms of an interpolation, which has a list of taps for each spatial axis."""
-    check_limit(math.prod(map(len, axes)), MAX_NEIGHBOURS, "the size of the interpolation")
-    for taps in itertools.product(*axes):
-        pixels = _pixels(x, leading, [tap.pixel for tap in taps], shape)
-        yield widened(pixels) * combine(Tensor.__mul__, (tap.weight for tap in taps))
+    """The terms of an interpolation, with zeros outside the image."""
+    counts = [int(taps.pixels.shape[0]) for taps in axes]
+    check_limit(math.prod(counts), MAX_NEIGHBOURS, "the size of the interpolation")
+    framed, indices = _framed(x, [taps.pixels for taps in axes])
+    for choice in itertools.product(*map(range, counts)):
+        chosen = [take(index, constant(i), 0) for index, i in zip(indices, choice, strict=True)]
+        term = widened(lookup(framed, [*leading, *chosen], shape))
+        for taps, i in zip(axes, choice, strict=True):
+            term = term * take(taps.weights, constant(i), 0)
+        yield term
 
 
 def _padded(index: Tensor, length: Size, padding_mode: str, align_corners: int) -> Tensor:
@@ -96,8 +109,8 @@ def grid_sample(
     for axis, length in enumerate(x.shape[2:]):  # the grid lists the last axis first
         unit = unsqueeze(take(widened(grid), constant(-1 - axis), -1), 1) + 1
         position = (unit * (length - 1) if align_corners else unit * length - 1) * 0.5
-        taps = _taps(position, mode)
-        axes.append([Tap(_padded(i, length, padding_mode, align_corners), w) for i, w in taps])
+        pixels, weights = _taps(position, mode)
+        axes.append(_Taps(_padded(pixels, length, padding_mode, align_corners), weights))
     terms = _weighted_pixels(x, [0, 1], axes, (*x.shape[:2], *grid.shape[1:-1]))
     return cast(combine(Tensor.__add__, terms), x.dtype)
 
@@ -254,5 +267,6 @@ def col2im(
         taps = iota(block[i], INT32, trailing=2 * rank - 1 - i) * geometry.dilations[i]
         starts = iota(image[i], INT32, trailing=rank - 1 - i) + geometry.before[i] - taps
         indices.append(where(equal(starts % stride, 0), starts / stride, -1))
-    values = _pixels(blocks, range(2 + rank), indices, (*leading, *block, *image))
+    blocks, indices = _framed(blocks, indices)
+    values = lookup(blocks, [*range(2 + rank), *indices], (*leading, *block, *image))
     return reshape(reduce("add", values, range(2, 2 + rank)), [*leading, *image])
