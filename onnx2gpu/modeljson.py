@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2gpu.elements import DTYPES, array_view
 from onnx2gpu.limits import MAX_NESTING, MAX_NODES, MAX_RANK, check_limit
-from onnx2gpu.model import Body, Initializer, Metadata, Model, Node, Port
+from onnx2gpu.model import Body, Initializer, Metadata, Model, Node, Port, check_name
 from onnx2gpu_runtime.plan import Array
 
 T = TypeVar("T")
@@ -132,6 +132,7 @@ class _Decoder:
     def _define(self, entry: Any) -> tuple[str, ...]:
         names = _tuple(entry, str)
         for name in filter(None, names):
+            check_name(name)
             if name in self._defined:
                 raise ValueError(f"{name!r} is defined twice")
             self._defined.add(name)

@@ -1,21 +1,20 @@
 """A segment's arguments: what it assumed of them, and how they become its symbols."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from onnx2gpu.graph.dtypes import is_float
 from onnx2gpu.graph.sizes import Scope, Size, hint, product
-from onnx2gpu.graph.tensor import Input, Tensor, constant
-from onnx2gpu.importer.tracer import Traced
+from onnx2gpu.graph.tensor import Constant, Input, Tensor, constant
+from onnx2gpu.importer.tracer import Opaque, Traced
+from onnx2gpu.importer.values import Data, SharedList, Value
 from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.plan import Array
 
-Data: TypeAlias = Array | DeviceArray
-Value: TypeAlias = "Data | Tensor | list[Value] | None"
-"""Between segments. A `Tensor` is a constant, which each segment folds in as it likes."""
+ARRAYS = np.ndarray, DeviceArray
 
 VOLUME_STEP = 4
 """Tiles are chosen for the first shape, and kept while the input is within this factor."""
@@ -50,56 +49,77 @@ class Signature:
     def __init__(self, values: Mapping[str, Value], habits: Habits, pinned: frozenset[str]) -> None:
         self.scope = Scope()
         self.names: list[str] = []
+        """Those of the arguments."""
         self.pinned = pinned
         """The values whose elements are symbols too, so that the host can compute with them."""
-        self.inputs: dict[Tensor, tuple[str, int]] = {}
-        """The name that each comes from, and its place among the arrays of all the values."""
+        self.places: dict[Tensor | Opaque, int] = {}
+        """Which argument each `Input` and each sequence is."""
         self._values, self._habits = values, habits
         self._tensors: dict[str, Traced] = {}
         self._lengths: dict[tuple[object, int], Size] = {}
-        self._arrays = 0
+        self._forms: list[object] = []
 
     def __getitem__(self, name: str) -> Traced:
         if name not in self._tensors:
-            self._tensors[name] = self._traced(name, self._values[name])
+            traced = self._tensors[name] = self._traced(name, self._values[name])
+            if isinstance(traced, Input | Opaque):
+                self.places[traced] = len(self.names)
             self.names.append(name)
+            self._forms.append(self._form(name, self._values[name]))
         return self._tensors[name]
 
-    def seal(self) -> None:
-        """Guard the size of the input, and let go of the values, once tracing is over."""
-        volume = product(self._lengths.values())
-        least = VOLUME_STEP ** ((hint(volume).bit_length() - 1) // (VOLUME_STEP.bit_length() - 1))
-        assert least <= volume < least * VOLUME_STEP
-        self.structure = self.describe([self._values[name] for name in self.names])[0]
+    def seal(self, guard_volume: bool) -> None:
+        """Let go of the values once tracing is over, and keep the plan to inputs of their size."""
         self._values = {}
+        if guard_volume:
+            volume, least = product(self._lengths.values()), 1
+            while least * VOLUME_STEP <= hint(volume):
+                least *= VOLUME_STEP
+            _guard(least <= volume < least * VOLUME_STEP)
 
-    def describe(self, values: Sequence[Value]) -> tuple[list[object], list[Any]]:
-        """What must be the same as it was when tracing, and the values of the symbols."""
-        structure: list[object] = []
-        numbers: list[Any] = []
-        for name, value in zip(self.names, values, strict=True):
-            for part in walk(value):
-                if isinstance(part, np.ndarray | DeviceArray):
-                    structure.append((part.dtype, part.shape if name in self.pinned else part.ndim))
-                    numbers += _numbers(part) if name in self.pinned else part.shape
-                else:
-                    structure.append(len(part) if isinstance(part, list) else identity(part))
-        return structure, numbers
+    def bind(self, values: Mapping[str, Value]) -> tuple[tuple[object, ...], list[Any]]:
+        """A quick stand-in for everything that the guards look at, and the arguments."""
+        key: list[object] = []
+        arguments = []
+        for name in self.names:
+            arguments.append(value := values.get(name))
+            if isinstance(value, ARRAYS):
+                key += value.shape, value.dtype
+                if name in self.pinned:
+                    key.append(on_host(value).tobytes())
+            else:
+                key.append(self._form(name, value))
+        return tuple(key), arguments
+
+    def symbols(self, arguments: Sequence[Value]) -> list[Any] | None:
+        """The values of the symbols, or None if the arguments are of another form."""
+        if list(map(self._form, self.names, arguments)) != self._forms:
+            return None
+        symbols: list[Any] = []
+        for name, value in zip(self.names, arguments, strict=True):
+            if isinstance(value, ARRAYS):
+                symbols += _numbers(value) if name in self.pinned else value.shape
+        return symbols
+
+    def _form(self, name: str, value: Value) -> object:
+        """What must be the same as it was when tracing."""
+        if isinstance(value, ARRAYS):
+            return value.dtype, value.shape if name in self.pinned else value.ndim
+        if isinstance(value, list | SharedList):
+            return Opaque
+        return value.key if isinstance(value, Constant) else value
 
     def _traced(self, name: str, value: Value) -> Traced:
-        if isinstance(value, list):
-            return [self._traced(name, item) for item in value]
-        if not isinstance(value, np.ndarray | DeviceArray):
+        if isinstance(value, list | SharedList):
+            return Opaque()
+        if not isinstance(value, ARRAYS):
             return value
-        self._arrays += 1
         if name in self.pinned:
             symbols = np.empty(value.size, object)
             symbols[:] = [self.scope.symbol(number) for number in _numbers(value)]
             return constant(symbols.reshape(value.shape), value.dtype)
         shape = [self._length(name, value.shape, axis) for axis in range(value.ndim)]
-        tensor = Input(shape, value.dtype)
-        self.inputs[tensor] = name, self._arrays - 1
-        return tensor
+        return Input(shape, value.dtype)
 
     def _length(self, name: str, shape: tuple[int, ...], axis: int) -> Size:
         symbol = self.scope.symbol(shape[axis], least=0)
@@ -107,28 +127,18 @@ class Signature:
         if label is None or symbol < 1:
             return int(symbol)
         length = self._lengths.setdefault((label, shape[axis]), symbol)
-        assert symbol == length
+        _guard(symbol == length)
         return length
-
-
-def walk(value: Any) -> Iterator[Any]:
-    """A value, and then all that is in it if it is a list."""
-    yield value
-    if isinstance(value, list):
-        for item in value:
-            yield from walk(item)
-
-
-def identity(constant: Tensor | None) -> object:
-    return getattr(constant, "key", constant)
 
 
 def on_host(data: Data) -> Array:
     return data.numpy() if isinstance(data, DeviceArray) else data
 
 
+def _guard(holds: bool) -> None:
+    """Comparing sizes is what adds a guard, so it must happen even where asserts are off."""
+    assert holds
+
+
 def _numbers(data: Data) -> list[Any]:
-    array = on_host(data).ravel()
-    if is_float(array.dtype):
-        return array.astype(np.float64).tolist()  # type: ignore[no-any-return]
-    return list(map(int, array))
+    return list(map(float if is_float(data.dtype) else int, on_host(data).flat))

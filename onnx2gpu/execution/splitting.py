@@ -2,35 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
-from onnx2gpu.execution.signature import Habits, Signature, Value
+from onnx2gpu.execution.signature import ARRAYS, Habits, Signature
 from onnx2gpu.graph.sizes import hint
-from onnx2gpu.graph.tensor import MAX_SIZES, Input, Tensor, ancestry
+from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Input, Sizes, Tensor, ancestry
 from onnx2gpu.importer.tracer import NeedsHost, Traced, Tracer, operator_of
+from onnx2gpu.importer.values import Value
 from onnx2gpu.model import Body, Node
 from onnx2gpu_runtime.errors import UnsupportedError
-
-
-def names_read(node: Node) -> Iterator[str]:
-    """With those that its branches or its loop body read."""
-    yield from node.inputs
-    for body in node.attributes.values():
-        if isinstance(body, Body):
-            yield from body.outputs
-            for inner in body.nodes:
-                yield from names_read(inner)
-
-
-class Lifetimes:
-    def __init__(self, body: Body) -> None:
-        self.body = body
-
-    @cached_property
-    def last_use(self) -> dict[str, int]:
-        """For each name, the number of the last node that reads it. Outputs outlive them all."""
-        uses = {name: i for i, node in enumerate(self.body.nodes) for name in names_read(node)}
-        return uses | dict.fromkeys(self.body.outputs, len(self.body.nodes))
 
 
 @dataclass(frozen=True)
@@ -46,46 +26,68 @@ class Trace:
     """Whether the node at `end` is run by the host."""
 
 
+class _Attempt(NamedTuple):
+    signature: Signature
+    traced: dict[str, Traced]
+    end: int
+    needed: dict[str, Tensor]
+    """What the node at `end` must know the elements of."""
+
+
+def last_uses(body: Body) -> dict[str, int]:
+    """For each name, the number of the last node that reads it. Outputs outlive them all."""
+    uses = {name: i for i, node in enumerate(body.nodes) for name in _names_read(node)}
+    return uses | dict.fromkeys(body.outputs, len(body.nodes))
+
+
+def _names_read(node: Node) -> Iterator[str]:
+    """With those that its branches or its loop body read."""
+    yield from node.inputs
+    for body in node.attributes.values():
+        if isinstance(body, Body):
+            yield from body.outputs
+            for inner in body.nodes:
+                yield from _names_read(inner)
+
+
 def trace_segment(
-    lifetimes: Lifetimes,
+    body: Body,
     start: int,
+    last_use: Mapping[str, int],
     values: Mapping[str, Value],
     constants: Callable[[str], Tensor],
     habits: Habits,
-    pinned: set[str],
+    pinned_before: frozenset[str],
 ) -> Trace:
-    """`pinned` grows by the values that turn out to be needed on the host."""
-    while True:
-        signature = Signature(values, habits, frozenset(pinned))
-        tracer, end, needed = _trace_until_stuck(
-            lifetimes.body, start, signature, values, constants
-        )
-        missing = _small_sources(needed, signature) - pinned
-        if not missing:
+    """Pin the small arguments that the host needs, for as long as that takes the trace further."""
+
+    def attempt(pinned: frozenset[str]) -> _Attempt:
+        signature = Signature(values, habits, pinned)
+        tracer = Tracer(lambda name: signature[name] if name in values else constants(name))
+        return _Attempt(signature, tracer.values, *_trace_until_stuck(tracer, body, start))
+
+    best = attempt(frozenset(name for name in pinned_before if _is_small(values.get(name))))
+    while sources := _small_sources(best):
+        further = attempt(best.signature.pinned | sources)
+        if further.end == best.end and further.needed.keys() >= best.needed.keys():
             break
-        pinned |= missing
+        best = further
 
-    signature.seal()
-    nodes = lifetimes.body.nodes
-    hands_over = end < len(nodes) and operator_of(nodes[end]).place != "device"
-    results = {k: v for k, v in tracer.values.items() if lifetimes.last_use.get(k, -1) >= end}
-    if hands_over:
-        is_host = operator_of(nodes[end]).place == "host"
-        return Trace(signature, results, end, frozenset(nodes[end].inputs * is_host), True)
-    computed = {name: x for name, x in needed.items() if name not in values}
-    if end == start < len(nodes) and not computed:
-        raise UnsupportedError(f"node {nodes[end].name!r} needs too large a tensor on the host")
-    return Trace(signature, results | computed, end, frozenset(computed), False)
+    signature, traced, end, needed = best
+    results = {name: x for name, x in traced.items() if last_use.get(name, -1) >= end}
+    if end == len(body.nodes):
+        return Trace(signature, results, end, frozenset(), hands_over=False)
+    node = body.nodes[end]
+    if (place := operator_of(node).place) != "device":
+        read_back = frozenset(node.inputs if place == "host" else ())
+        return Trace(signature, results, end, read_back, hands_over=True)
+    computed = {name: x for name, x in needed.items() if not isinstance(x, Input)}
+    if end == start and not computed:
+        raise UnsupportedError(f"node {node.name!r} needs too large a tensor on the host")
+    return Trace(signature, {**results, **computed}, end, frozenset(computed), hands_over=False)
 
 
-def _trace_until_stuck(
-    body: Body,
-    start: int,
-    signature: Signature,
-    values: Mapping[str, Value],
-    constants: Callable[[str], Tensor],
-) -> tuple[Tracer, int, dict[str, Tensor]]:
-    tracer = Tracer(lambda name: signature[name] if name in values else constants(name))
+def _trace_until_stuck(tracer: Tracer, body: Body, start: int) -> tuple[int, dict[str, Tensor]]:
     for number in range(start, len(body.nodes)):
         before = len(tracer.values)
         try:
@@ -93,15 +95,21 @@ def _trace_until_stuck(
         except NeedsHost as stop:
             while len(tracer.values) > before:  # the part of a branch that was traced
                 tracer.values.popitem()
-            return tracer, number, stop.values
-    return tracer, len(body.nodes), {}
+            needed = stop.values.items()
+            return number, {k: x for k, x in needed if not isinstance(x, Constant | Sizes)}
+    return len(body.nodes), {}
 
 
-def _small_sources(needed: Mapping[str, Tensor], signature: Signature) -> set[str]:
-    """The arguments that the host could compute the needed tensors from, with no dispatch."""
-    names = set()
-    for tensor in needed.values():
+def _is_small(value: Value) -> bool:
+    return isinstance(value, ARRAYS) and value.size <= MAX_SIZES
+
+
+def _small_sources(attempt: _Attempt) -> set[str]:
+    """The arguments that the host might compute the needed tensors from, with no dispatch."""
+    names, places = attempt.signature.names, attempt.signature.places
+    found = set()
+    for tensor in attempt.needed.values():
         sources = ancestry([tensor], lambda x: False)
         if isinstance(tensor, Input) or all(hint(x.size) <= MAX_SIZES for x in sources):
-            names |= {signature.inputs[x][0] for x in sources if isinstance(x, Input)}
-    return names
+            found |= {names[places[x]] for x in sources if isinstance(x, Input)}
+    return found

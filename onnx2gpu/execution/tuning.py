@@ -6,10 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TypeAlias
 
-from onnx2gpu.execution.segment import Numbers, Segment
-from onnx2gpu.execution.signature import Data
+from onnx2gpu.execution.segment import Prepared
 from onnx2gpu.planner.kernel import Choice, Options
 from onnx2gpu_runtime import cache
 from onnx2gpu_runtime.device import Device
@@ -18,8 +16,6 @@ from onnx2gpu_runtime.weights import Weights
 from onnx2gpu_runtime.workspace import Workspace
 
 logger = logging.getLogger("onnx2gpu")
-
-Planned: TypeAlias = tuple[Segment, Numbers, list[Data]]
 
 ROUNDS = 12
 """Each runs the whole segment, with every kernel on its next candidate."""
@@ -31,8 +27,8 @@ class Tuner:
         self._device, self._weights = device, weights
 
     def tune(
-        self, plan: Callable[[Options], Planned], options: Options, workspace: Workspace
-    ) -> Planned:
+        self, plan: Callable[[Options], Prepared], options: Options, workspace: Workspace
+    ) -> Prepared:
         """Plan with the fastest candidates, timing those that no earlier run has."""
         kernels = plan(options)[0].blueprint.kernels
         choices = {kernel.choice.key: kernel.choice for kernel in kernels if kernel.choice}
@@ -51,7 +47,7 @@ class Tuner:
             cache.write("tuning", self._device.identity + key, json.dumps(winners[key]).encode())
         return plan(replace(options, tuned=winners))
 
-    def time(self, planned: Planned, workspace: Workspace) -> Mapping[str, float]:
+    def time(self, planned: Prepared, workspace: Workspace) -> Mapping[str, float]:
         """Seconds by choice, measured among the other kernels so that caches are as in a call."""
         segment, numbers, arrays = planned
         program = Program(self._device, segment.blueprint.plan, self._weights)

@@ -45,12 +45,12 @@ def operator(
 ) -> Callable[[Function], Function]:
     """Register a function for operators from opset `since` until a later registration.
 
-    On the "device", it takes and returns `Tensor`s, or lists of them for sequences. If the
-    shape of its result depends on data, `measure` takes the same arguments and returns a small
-    tensor; that is computed first, and passed before the inputs, readable on the host.
+    On the "device", it takes and returns `Tensor`s. If the shape of its result depends on data,
+    `measure` takes the same arguments and returns a small tensor; that is computed first, and
+    passed before the inputs, readable on the host.
 
     On the "host", it takes and returns NumPy arrays: this is for what is sequential by nature.
-    A "control" operator takes an `execution.control.Runner` first, and values as they are.
+    A "control" operator takes a `values.Runner` first, and values as they are.
 
     It also takes the keywords of `like`, a function that it passes them on to.
     """

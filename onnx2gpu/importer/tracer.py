@@ -14,11 +14,16 @@ from onnx2gpu.limits import MAX_ELEMENTS, MAX_RANK, check_limit
 from onnx2gpu.model import Body, Initializer, Node
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
-Traced: TypeAlias = "Tensor | list[Traced] | None"
-
-# No value of a model has such a name: the reader refuses this character.
+# No value of a model has such a name: `model.check_name` refuses this character.
 CALL_COUNTER = "\0call"
 _MEASURED = "\0size of "
+
+
+class Opaque:
+    """A sequence. A graph can only pass it on, and so serves sequences of any length."""
+
+
+Traced: TypeAlias = Tensor | Opaque | None
 
 
 class NeedsHost(Exception):
@@ -76,17 +81,15 @@ class Tracer:
             return self._trace_branch(node)
         if operator.place != "device":
             raise NeedsHost({})
-        token = origin.set(node.name)
         inputs = {name: self[name] for name in node.inputs if name}
+        token = origin.set(node.name)
         try:
             with blaming(node):
                 results = bind_outputs(node, self._apply(node, operator, inputs))
                 for result in results.values():
                     _check_size(result)
         except NotOnHost as missing:
-            needed = set(ancestry([missing.tensor], lambda x: x in inputs.values()))
-            tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
-            raise NeedsHost({name: x for name, x in tensors.items() if x in needed}) from None
+            raise NeedsHost(_sources(missing.tensor, inputs)) from None
         finally:
             origin.reset(token)
         self.values.update(results)
@@ -113,7 +116,8 @@ class Tracer:
         condition = self[node.inputs[0]]
         try:
             with blaming(node):
-                assert isinstance(condition, Tensor)
+                if not isinstance(condition, Tensor) or condition.size != 1:
+                    raise ModelError("its condition must be a tensor of one element")
                 (taken,) = read_ints(condition)
         except NotOnHost as missing:
             raise NeedsHost({node.inputs[0]: missing.tensor}) from None
@@ -122,6 +126,14 @@ class Tracer:
             self.trace(inner)
         with blaming(node):
             self.values.update(bind_outputs(node, tuple(self[name] for name in branch.outputs)))
+
+
+def _sources(tensor: Tensor, inputs: dict[str, Traced]) -> dict[str, Tensor]:
+    """The nearest of a node's inputs that a tensor derives from."""
+    tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
+    is_input = set(tensors.values()).__contains__
+    found = {tensor} if is_input(tensor) else set(ancestry([tensor], is_input))
+    return {name: x for name, x in tensors.items() if x in found}
 
 
 def _check_size(value: Traced) -> None:

@@ -2,9 +2,14 @@
 
 import itertools
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from .arrays import DeviceArray
 from .context import Context
+from .errors import InputError
 from .memory import Allocator, Place, Region, aligned
 from .plan import Array
 from .transfers import Transfers
@@ -70,6 +75,24 @@ class ArrayPool:
         with self._lock:
             self._idle_bytes = 0
             self._idle = {}
+
+    def join(self, parts: Sequence[Array | DeviceArray], shape: tuple[int, ...]) -> DeviceArray:
+        """A new array with the elements of all parts, end to end. They have one type."""
+        joined = DeviceArray(self, self.take(sum(x.nbytes for x in parts)), shape, parts[0].dtype)
+        block, offset = joined.slot.region
+        copies = []
+        for part in parts:
+            if not isinstance(part, DeviceArray):
+                data = np.ascontiguousarray(part).reshape(-1).view(np.uint8)
+                self._transfers.write(Region(block, offset), data)
+            elif part.pool is not self:
+                raise InputError("an input is on another device: pass its numpy() instead")
+            elif part.nbytes:
+                copies.append((Region(block, offset), part.slot.region, part.nbytes))
+            offset += part.nbytes
+        if copies:
+            self._transfers.copy(copies)
+        return joined
 
     def read(self, slot: Slot, data: Array) -> None:
         self._transfers.read(slot.region, data)

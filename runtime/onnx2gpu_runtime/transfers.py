@@ -1,7 +1,7 @@
 """Occasional copies and fills, outside the recorded commands of a run."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from . import host
@@ -43,6 +43,13 @@ class Transfers:
                     there = Region(source.block, source.offset + start)
                     commands.copy(Region(staging, 0), there, len(piece))
                 host.copy(piece, staging.view(0, len(piece)))
+
+    def copy(self, copies: Iterable[tuple[Region, Region, int]]) -> None:
+        """Each is a target, a source and a number of bytes. No target overlaps another region."""
+        self._context.ensure_ready()
+        with self._lock, self._stream.once() as commands:
+            for target, source, nbytes in copies:
+                commands.copy(target, source, nbytes)
 
     def fill(self, block: Block, byte: int) -> None:
         if block.mapped is not None:

@@ -173,7 +173,7 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
 
 
 @operator("Identity")
-def identity(value: Tensor | list[Tensor] | None) -> Tensor | list[Tensor] | None:
+def identity(value: object) -> object:
     return value
 
 

@@ -28,7 +28,7 @@ from onnx2gpu.importer.reader.schemas import (
 from onnx2gpu.importer.reader.tensors import Tensors, UnsupportedTypeError, element_type
 from onnx2gpu.importer.reader.text import text
 from onnx2gpu.limits import MAX_INLINED_BYTES, MAX_NESTING, MAX_NODES, check_limit
-from onnx2gpu.model import Body, Initializer, Node
+from onnx2gpu.model import Body, Initializer, Node, check_name
 from onnx2gpu_runtime.errors import ModelError
 
 _ELEMENT_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
@@ -140,6 +140,8 @@ class GraphReader:
                 return nodes
             # Subgraphs are read even in a refused node, so that the message is complete.
             attributes = {text(a.name): self._attribute(a, proto, scope) for a in proto.attribute}
+            if node.operator in ("Loop", "Scan"):
+                attributes["empty_outputs"] = self._empty_outputs(proto, attributes["body"])
             node = replace(node, attributes=attributes)
         except UnsupportedTypeError as error:
             need = f"{node.operator} with {error}"
@@ -238,6 +240,12 @@ class GraphReader:
         kind = AttributeProto.AttributeType.Name(attribute.type)
         raise UnsupportedTypeError(f"an attribute of the type {kind}")
 
+    def _empty_outputs(self, proto: NodeProto, body: Body) -> list[Initializer | str]:
+        """What each output of a body stacks up to in no iterations, or "" if that is unknown."""
+        graph = next(item.g for item in proto.attribute if item.name == "body")
+        outputs = zip(body.outputs, graph.output, strict=True)
+        return [self.types.empty_stack(name, item.type) or "" for name, item in outputs]
+
     def _hint_body_inputs(self, graph: GraphProto, proto: NodeProto, scope: Scope) -> None:
         """A body need not declare its inputs' types. They are those of its node's last inputs."""
         for item, operand in zip(graph.input[::-1], proto.input[::-1], strict=False):
@@ -255,6 +263,7 @@ class GraphReader:
         return name and scope.reserved[name]
 
     def _define(self, name: str, scope: Scope) -> str:
+        check_name(text(name))
         if name and name in scope.values.maps[0]:
             raise ModelError(f"the value {text(name)!r} is defined twice")
         scope.values[name] = self._reserve(name, scope)

@@ -1,0 +1,151 @@
+"""Runs the bodies of a model, segment by segment, with the host's operators between them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from onnx2gpu.execution.segment import Segment
+from onnx2gpu.execution.segment_cache import TO_HOST, SegmentCache
+from onnx2gpu.execution.signature import on_host
+from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Tensor
+from onnx2gpu.importer.tracer import CALL_COUNTER, bind_outputs, blaming, keywords, operator_of
+from onnx2gpu.importer.values import Data, Value
+from onnx2gpu.limits import MAX_ELEMENTS, check_limit
+from onnx2gpu.model import Body, Node
+from onnx2gpu_runtime.arrays import DeviceArray
+from onnx2gpu_runtime.errors import InputError, ModelError
+from onnx2gpu_runtime.plan import Array, Reported, Status
+from onnx2gpu_runtime.workspace import Workspace
+
+_NOTHING: frozenset[str] = frozenset()
+_NO_CALLS = np.zeros((), np.uint32)
+_NEWEST_OPSET = 1 << 30
+
+
+class Runner:
+    """Serves one call at a time. `importer.values.Runner` describes its methods."""
+
+    def __init__(self, segments: SegmentCache, workspace: Workspace) -> None:
+        self._segments, self.workspace = segments, workspace
+        self.overridden = _NOTHING
+        """The initializers that this call feeds."""
+        self._around: Mapping[str, Value] = {}
+        """The values of the body that the current control operator is in."""
+
+    def run_nodes(self, body: Body, values: dict[str, Value]) -> list[Value]:
+        """`values` holds the body's inputs and what it uses from outside. It is written to."""
+        segments, count = self._segments, len(body.nodes)
+        start, read_back = 0, _NOTHING
+        values[CALL_COUNTER] = _NO_CALLS
+        while start < count:
+            place = body, start, self.overridden, read_back
+            segment, numbers, arguments = segments.prepare(place, values, self.workspace)
+            outputs: Sequence[Data] = ()
+            if segment.outputs:
+                if segment.counter_place is not None:
+                    arguments[segment.counter_place] = np.array(next(segments.calls), np.uint32)
+                inputs = [arguments[index] for index in segment.input_places]
+                try:
+                    outputs = self.workspace.run(segment.program, numbers.extents, inputs)
+                except Reported as reported:
+                    self._react(segment, reported)
+                    continue
+            for name, recipe in segment.recipes:
+                values[name] = recipe(arguments, outputs, numbers.results)
+            trace = segment.trace
+            start, read_back = trace.end, trace.read_back
+            if trace.hands_over:
+                values.update(self._run_on_host(body.nodes[start], values))
+                start, read_back = start + 1, _NOTHING
+            if start < count:
+                self._drop_dead(values, body, start, read_back)
+        return [
+            values[name] if name in values else segments.constant(name) for name in body.outputs
+        ]
+
+    def function(self, body: Body) -> Callable[[Sequence[Value]], list[Value]]:
+        around = self._around
+        used = {name: around[name] for name in self._segments.last_uses(body) if name in around}
+        # Uploaded now, or else every iteration would copy them.
+        used |= {name: self.data(x) for name, x in used.items() if isinstance(x, np.ndarray)}
+
+        def call(arguments: Sequence[Value]) -> list[Value]:
+            if len(arguments) != len(body.inputs):
+                raise ModelError(f"its body has {len(body.inputs)} inputs, not {len(arguments)}")
+            return self.run_nodes(body, used | dict(zip(body.inputs, arguments, strict=True)))
+
+        return call
+
+    def compute(self, operator: str, *inputs: Value, **attributes: Any) -> Value:
+        body = _single_node(operator, len(inputs), **attributes)
+        return self.run_nodes(body, dict(zip(body.inputs, inputs, strict=True)))[0]
+
+    def array(self, value: Value) -> Array:
+        if isinstance(value, Constant):
+            return value.load()
+        if isinstance(value, Tensor):
+            return self.array(self.run_nodes(TO_HOST, {TO_HOST.inputs[0]: value})[0])
+        if not isinstance(value, np.ndarray | DeviceArray):
+            raise ModelError(
+                f"expected a tensor, not {'nothing' if value is None else 'a sequence'}"
+            )
+        return on_host(value)
+
+    def data(self, value: Value) -> Data:
+        if isinstance(value, DeviceArray):
+            return value
+        array = self.array(value)
+        if array.size <= MAX_SIZES:
+            return array.view()  # A session copies views, so this never reaches a caller.
+        return self._segments.device.arrays.join([array], array.shape)
+
+    def join(self, parts: Sequence[Data], shape: tuple[int, ...]) -> Data:
+        size = sum(part.size for part in parts)
+        check_limit(size, MAX_ELEMENTS, f"a tensor of {list(shape)} elements")
+        arrays = [part for part in parts if isinstance(part, np.ndarray)]
+        if size and len(arrays) < len(parts):
+            return self._segments.device.arrays.join(parts, shape)
+        return np.concatenate([on_host(part) for part in parts], axis=None).reshape(shape)
+
+    def _drop_dead(
+        self, values: dict[str, Value], body: Body, start: int, read_back: frozenset[str]
+    ) -> None:
+        last_uses = self._segments.last_uses(body)
+        for name in values.keys() - read_back - {CALL_COUNTER}:
+            if last_uses.get(name, -1) < start:
+                del values[name]
+
+    def _react(self, segment: Segment, reported: Reported) -> None:
+        """The first report counts, as later ones may follow from it."""
+        first = min(reported.reports)
+        words, nodes = reported.reports[first], segment.blueprint.kernels[first].nodes
+        if not words[Status.OVERFLOW]:
+            raise InputError(
+                f"index {words[Status.INDEX]} is out of range for an axis of length "
+                f"{words[Status.LIMIT]}, in node {' or '.join(map(repr, nodes))}"
+            ) from None
+        self._segments.widen(nodes, segment.options)
+
+    def _run_on_host(self, node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
+        operator, constant = operator_of(node), self._segments.constant
+        inputs = [values[k] if k in values else constant(k) if k else None for k in node.inputs]
+        options = keywords(node, operator)
+        outer, self._around = self._around, values
+        try:
+            with blaming(node):
+                if operator.place == "control":
+                    return bind_outputs(node, operator.function(self, *inputs, **options))
+                arrays = [None if value is None else self.array(value) for value in inputs]
+                return bind_outputs(node, operator.function(*arrays, **options))
+        finally:
+            self._around = outer
+
+
+@lru_cache(maxsize=256)
+def _single_node(operator: str, input_count: int, **attributes: Any) -> Body:
+    inputs = tuple(f"\0{operator} input {number}" for number in range(input_count))
+    outputs = (f"\0{operator} output",)
+    node = Node(operator, operator, _NEWEST_OPSET, inputs, outputs, attributes)
+    return Body(inputs, outputs, (node,))
