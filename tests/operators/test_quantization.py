@@ -91,12 +91,12 @@ def n_bits(bits, zero_points=None, depth=200, **more):
     blocks = -(-depth // 32)
     zeros = {
         None: None,
-        "packed": const(codes(48, -(-blocks * bits // 8))),
-        "float": const(uniform(6, 9, 48, blocks)),
+        "packed": const(codes(72, -(-blocks * bits // 8))),
+        "float": const(uniform(6, 9, 72, blocks)),
     }[zero_points]
-    weights = const(codes(48, blocks, 4 * bits))
-    operands = [normal(2, "n", depth), weights, scales(48, blocks), zeros, *more.values()]
-    product = contrib("MatMulNBits", *operands, K=depth, N=48, bits=bits, block_size=32)
+    weights = const(codes(72, blocks, 4 * bits))
+    operands = [normal(2, "n", depth), weights, scales(72, blocks), zeros, *more.values()]
+    product = contrib("MatMulNBits", *operands, K=depth, N=72, bits=bits, block_size=32)
     return case(product, sizes=[{"n": 5}], tolerance=(1e-4, 1e-4))
 
 
@@ -106,16 +106,16 @@ def dequantized_product(*operands, **attributes):
 
 
 WEIGHTS = {
-    "8-bit-columns": dequantized_product(const(codes(96, 80)), scales(80), const(codes(80))),
+    "8-bit-columns": dequantized_product(const(codes(96, 104)), scales(104), const(codes(104))),
     "4-bit-blocks": dequantized_product(
-        nibbles(ml_dtypes.uint4, 96, 80),
-        scales(3, 80),
-        nibbles(ml_dtypes.uint4, 3, 80),
+        nibbles(ml_dtypes.uint4, 96, 104),
+        scales(3, 104),
+        nibbles(ml_dtypes.uint4, 3, 104),
         axis=0,
         block_size=32,
     ),
     "nbits-4": n_bits(4),
-    "nbits-4-zeros": n_bits(4, "packed", g_idx=None, bias=const(normal(48))),
+    "nbits-4-zeros": n_bits(4, "packed", g_idx=None, bias=const(normal(72))),
     "nbits-4-float-zeros": n_bits(4, "float"),
     "nbits-4-groups": n_bits(4, depth=64, g_idx=const(uniform(0, 2, 64, dtype=np.int32))),
     "nbits-2": n_bits(2, "packed", depth=256),
