@@ -47,6 +47,8 @@ def type_name(dtype: DType) -> str:
         return "bool"
     if is_float(dtype):
         return "double" if dtype == FLOAT64 else "float"
+    if not is_integer(dtype):
+        raise UnsupportedError(f"{dtype} is supported in weights, but not in inputs")
     name = "int" if dtype.kind == "i" else "uint"
     return f"{name}64_t" if dtype.itemsize == 8 else name
 
