@@ -49,11 +49,13 @@ class Blueprint:
         today = [hint(storage.nbytes) for storage in numbers]
         self._arena = arrange(self.lifetimes, today, capabilities.alignment)
         self._ranks = [x.rank for x in outputs]
+        self._turns = {i: k.turns for i, k in enumerate(self.kernels) if k.turns is not None}
         self.sizes: list[Size] = [
             *(storage.nbytes for storage in numbers),
             *(kernel.groups for kernel in self.kernels),
             *(constant for kernel in self.kernels for constant in kernel.constants),
             *(length for x in outputs for length in x.shape),
+            *self._turns.values(),
         ]
         """What `extents` needs the values of."""
 
@@ -63,7 +65,8 @@ class Blueprint:
         groups = [self._grid(count) for count in islice(rest, len(self.kernels))]
         constants = [list(islice(rest, len(kernel.constants))) for kernel in self.kernels]
         shapes = [tuple(islice(rest, rank)) for rank in self._ranks]
-        return Extents(nbytes, *self._arena.offsets(nbytes), groups, constants, shapes)
+        turns = dict(zip(self._turns, rest, strict=False))
+        return Extents(nbytes, *self._arena.offsets(nbytes), groups, constants, shapes, turns)
 
     def _grid(self, count: int) -> tuple[int, int]:
         if count <= self._capabilities.max_groups:

@@ -59,6 +59,8 @@ class Kernel:
     operations: Size
     """Multiplications and additions of products and windows."""
     choice: Choice | None
+    turns: Size | None
+    """How often it runs in a row, if it is repeated."""
 
 
 class Context:
@@ -204,18 +206,35 @@ class Job:
         threads: int,
         subgroup: int | None = None,
         operations: Size = 0,
+        turns: Size | None = None,
         **parameters: Any,
     ) -> None:
-        """Render the family's template as the next dispatch, and start an empty source."""
+        """Render the family's template as the next dispatch, and start an empty source.
+
+        With `turns`, the dispatch runs that often, and the shader's `turn` counts them.
+        """
         source, self.source = self.source, Source(self.capabilities)
         text = source.render(
-            f"{family}.comp", groups, threads=threads, subgroup=subgroup, **parameters
+            f"{family}.comp",
+            groups,
+            turns is not None,
+            threads=threads,
+            subgroup=subgroup,
+            **parameters,
         )
         shader = Shader(text, source.bindings, subgroup)
         accesses, constants = list(source.accesses.values()), list(source.constants)
         self.context.kernels.append(
             Kernel(
-                family, self.nodes, shader, accesses, groups, constants, operations, self._choice
+                family,
+                self.nodes,
+                shader,
+                accesses,
+                groups,
+                constants,
+                operations,
+                self._choice,
+                turns,
             )
         )
 

@@ -41,16 +41,14 @@ class Access:
     parts: int
     first_binding: int
     loads: set[int] = field(default_factory=set)
-    """The lane counts that it is read with. Likewise for `edge_loads` and `stores`."""
-    edge_loads: set[int] = field(default_factory=set)
-    """For vectors that may lie partly outside."""
+    """The lane counts that it is read with. Likewise for `stores`."""
     stores: set[int] = field(default_factory=set)
     shared: bool = False
     """Whether workgroups pass data through it. The template declares such a buffer itself."""
 
     @property
     def reads(self) -> bool:
-        return self.shared or bool(self.loads or self.edge_loads)
+        return self.shared or bool(self.loads)
 
     @property
     def writes(self) -> bool:
@@ -132,7 +130,7 @@ class Source:
     def _pushed(self, size: Size) -> str:
         return self.constants.setdefault(size, f"constant{len(self.constants)}")
 
-    def render(self, template: str, groups: Size, **parameters: Any) -> str:
+    def render(self, template: str, groups: Size, repeats: bool, **parameters: Any) -> str:
         """`parameters` has at least `threads`, and `subgroup`, which is None if unused."""
         capabilities = self.capabilities
         context = {"size": self.size, "functions": "\n".join(self.functions), **parameters}
@@ -149,6 +147,8 @@ class Source:
             for access in self.accesses.values()
             if not access.shared
         )
+        if repeats:
+            self.constants[0] = "turn"
         self._check_limits()
         prelude = _templates().get_template("prelude.glsl")
         return prelude.render(

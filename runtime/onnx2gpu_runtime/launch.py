@@ -108,6 +108,10 @@ class Launch:
                 words = _PACKERS[count](*constants)
                 lib.vkCmdPushConstants(raw, layout, stage, 0, 4 * count, words)
             lib.vkCmdDispatch(raw, x, y, 1)
+            for turn in range(1, self._extents.turns.get(position, 1)):
+                lib.vkCmdPipelineBarrier(raw, *BETWEEN_SHADERS)
+                lib.vkCmdPushConstants(raw, layout, stage, 4 * (count - 1), 4, _PACKERS[1](turn))
+                lib.vkCmdDispatch(raw, x, y, 1)
             if after_each:
                 after_each()
 
