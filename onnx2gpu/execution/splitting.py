@@ -7,7 +7,7 @@ from typing import NamedTuple
 from onnx2gpu.execution.signature import ARRAYS, Habits, Signature
 from onnx2gpu.graph.sizes import hint
 from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Input, Sizes, Tensor, ancestry
-from onnx2gpu.importer.tracer import NeedsHost, Traced, Tracer, operator_of
+from onnx2gpu.importer.tracer import MEASURED, NeedsHost, Traced, Tracer, operator_of
 from onnx2gpu.importer.values import Value
 from onnx2gpu.model import Body, Node
 from onnx2gpu_runtime.errors import UnsupportedError
@@ -108,7 +108,9 @@ def _small_sources(attempt: _Attempt) -> set[str]:
     """The arguments that the host might compute the needed tensors from, with no dispatch."""
     names, places = attempt.signature.names, attempt.signature.places
     found = set()
-    for tensor in attempt.needed.values():
+    for name, tensor in attempt.needed.items():
+        if name.startswith(MEASURED) and not isinstance(tensor, Input):
+            continue  # it derives from data, which is the device's to work on
         sources = ancestry([tensor], lambda x: False)
         if isinstance(tensor, Input) or all(hint(x.size) <= MAX_SIZES for x in sources):
             found |= {names[places[x]] for x in sources if isinstance(x, Input)}

@@ -303,6 +303,12 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return lookup(x, [*range(axis), spread, *after], shape)
 
 
+def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """As `numpy.take_along_axis`: `indices` broadcast to `x` along the other axes."""
+    shape = replaced(x.shape, axis, indices.shape[axis])
+    return lookup(x, [indices if i == axis else i for i in range(x.rank)], shape)
+
+
 def iota(length: Size, dtype: DType = INT64, trailing: int = 0) -> Tensor:
     """Count from 0 to `length` - 1, with `trailing` axes of length 1 after that one."""
     if isinstance(length, int) and length <= MAX_SIZES:

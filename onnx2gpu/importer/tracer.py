@@ -16,7 +16,7 @@ from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
 # No value of a model has such a name: `model.check_name` refuses this character.
 CALL_COUNTER = "\0call"
-_MEASURED = "\0size of "
+MEASURED = "\0size of "
 
 
 class Opaque:
@@ -103,7 +103,7 @@ class Tracer:
         if "call" in operator.keywords:
             options["call"] = self[CALL_COUNTER]
         if operator.measure:
-            name = _MEASURED + node.outputs[0]
+            name = MEASURED + node.outputs[0]
             try:
                 inputs[name] = self[name]
             except KeyError:

@@ -1,0 +1,63 @@
+"""Scattering, turned into gathering: each element finds the updates that are meant for it.
+
+No two threads write one element, so the bits never depend on which runs first.
+"""
+
+import numpy as np
+
+from onnx2gpu.graph.cumulation import Combine, cumulate
+from onnx2gpu.graph.dtypes import INT32
+from onnx2gpu.graph.movement import iota, replaced, take, take_along
+from onnx2gpu.graph.sizes import Size, hint
+from onnx2gpu.graph.sorting import arg_sort
+from onnx2gpu.graph.tensor import Constant, Tensor, fold, maximum, where
+from onnx2gpu_runtime.plan import Array
+
+NOBODY = -1
+
+
+class LastWriter(Tensor):
+    """For each place along an axis, the last position where its input names it, or `NOBODY`."""
+
+    def __init__(self, targets: Tensor, axis: int, length: Size) -> None:
+        super().__init__(replaced(targets.shape, axis, length), INT32, targets)
+        self.axis = axis
+
+
+def checked(indices: Tensor, length: Size) -> Tensor:
+    """As int32, with negative ones counted from the end. Those out of range are an error."""
+    return take(iota(length, INT32), indices, 0)
+
+
+def last_writer(targets: Tensor, axis: int, length: Size) -> Tensor:
+    """`targets` are int32. Those outside the axis are ignored."""
+    writers = LastWriter(targets, axis, length)
+
+    def find(known: Array) -> Array:
+        found = np.full(tuple(map(hint, writers.shape)), NOBODY, INT32)
+        position = np.nonzero((known >= 0) & (known < hint(length)))
+        place = (*position[:axis], known[position], *position[axis + 1 :])
+        np.maximum.at(found, place, position[axis].astype(INT32))
+        return found
+
+    if not isinstance(targets, Constant):
+        return writers
+    folded = fold(("last writer", axis), find, [targets], writers.shape, INT32)
+    return writers if folded is None else folded
+
+
+def scatter(
+    x: Tensor, targets: Tensor, updates: Tensor, axis: int, combine: Combine | None = None
+) -> Tensor:
+    """Replace elements of `x` by updates, or combine them with all of theirs.
+
+    `targets` are `checked` positions along the axis, and broadcast to `updates` along the
+    others, where `updates` is as long as `x`. Of several replacements, the last counts.
+    """
+    if combine:
+        order = arg_sort(targets, axis, targets.shape[axis])
+        targets = take_along(targets, order, axis)
+        updates = cumulate(combine, take_along(updates, order, axis), axis, groups=targets)
+    writers = last_writer(targets, axis, x.shape[axis])
+    update = take_along(updates, maximum(writers, 0), axis)
+    return where(writers > NOBODY, combine(x, update) if combine else update, x)

@@ -1,0 +1,77 @@
+"""Running totals. A row is what one total runs along."""
+
+from onnx2gpu.graph.cumulation import Cumulative
+from onnx2gpu.graph.sizes import ceil_div, hint
+from onnx2gpu.graph.tensor import Input, Tensor
+from onnx2gpu.planner.functions import Function
+from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.positions import LANE, position_of, sweep, variable
+from onnx2gpu.planner.values import Provided, Value
+
+LANES = 4
+THREADS = 512
+BUSY_THREADS = 1024
+"""For each multiprocessor."""
+SECTOR = 8
+"""This many neighbouring threads make good use of what they read."""
+EXCHANGE_BYTES = 32
+"""Of shared memory for each thread, at most."""
+
+
+def build(job: Job) -> None:
+    node = job.result
+    assert isinstance(node, Cumulative)
+    contiguous = job.context.contiguous_axis(node.inputs[0])
+    others = sorted(set(range(node.rank)) - {node.axis}, key=lambda axis: axis == contiguous)
+    lane = variable(LANE, LANES)
+    rows = sweep("row", node.shape, others, 0, 1, 1)
+    columns = sweep("column", node.shape, [node.axis], lane, LANES, LANES)
+    position, guard = position_of(rows, columns), columns.guard
+
+    for name, x in zip(("load_values", "load_groups"), node.inputs, strict=False):
+        value = job.evaluator().value(x, position, guard)
+        Function(job.source, name, ["row", "column"], lane, LANES).returns(value)
+
+    type_name = job.source.type(node.dtype)
+    operands: dict[Tensor, Value] = {
+        Input((), node.dtype): Provided(node.dtype, name, varies=False) for name in "ab"
+    }
+    combined = job.evaluator(operands).value(node.combine(*operands), ())
+    parameters = [f"{type_name} {name}[1]" for name in "ab"]
+    Function(job.source, "combine_lanes", parameters, 0, 1).returns(combined)
+
+    along_row = contiguous == node.axis
+    storage = job.allocate(axis=contiguous, lanes=LANES if along_row else 1)
+    store = Function(
+        job.source, "store", ["row", "column", f"{type_name} totals[{LANES}]"], lane, LANES
+    )
+    in_padding = along_row and storage.layout.lanes == LANES
+    guards = ((), guard) if in_padding else (guard, ())
+    store.stores(Provided(node.dtype, "totals"), storage, storage.address(position), *guards)
+
+    threads, workers = _sharing(job, hint(rows.count), hint(columns.count), along_row)
+    job.emit(
+        "cumulate",
+        ceil_div(rows.count, threads // workers),
+        threads,
+        rows=rows.count,
+        columns=columns.count,
+        lanes=LANES,
+        workers=workers,
+        along_row=along_row,
+        type=type_name,
+        has_groups=len(node.inputs) > 1,
+    )
+
+
+def _sharing(job: Job, rows: int, columns: int, along_row: bool) -> tuple[int, int]:
+    """The threads of a workgroup, and how many of them work on each row."""
+    capabilities = job.capabilities
+    most = min(THREADS, capabilities.max_threads, capabilities.shared_bytes // EXCHANGE_BYTES)
+    threads = 64 if capabilities.software else most
+    wanted = ceil_div(capabilities.multiprocessors * BUSY_THREADS, rows)
+    if along_row:
+        workers = min(max(wanted, 4 * SECTOR), columns, threads)
+    else:
+        workers = min(wanted, columns, threads // min(SECTOR, rows))
+    return threads, 1 << (workers.bit_length() - 1)
