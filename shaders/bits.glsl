@@ -28,6 +28,10 @@ uint to_bits_bfloat16(float x) {
     return (bits & 0x7FFFFFFFu) > 0x7F800000u ? QUIET_NAN : nearest_even;
 }
 
+// An element of a vector that is held as words.
+uint bits_at(uvec4 words, int i, int width) { return words[i * width / 32] >> (i * width % 32); }
+float half_at(uvec4 words, int i) { return unpackHalf2x16(words[i / 2])[i % 2]; }
+
 #ifdef HAS_INT64
 int64_t from_bits_int64(uvec2 bits) { return int64_t(packUint2x32(bits)); }
 uint64_t from_bits_uint64(uvec2 bits) { return packUint2x32(bits); }

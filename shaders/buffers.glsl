@@ -6,7 +6,7 @@
 {% set chunk_types = {1: "uint8_t", 2: "uint16_t", 4: "uint", 8: "uvec2", 16: "uvec4"} %}
 {% macro declare(view, chunk_bytes, qualifier) %}
 {% for part in range(buffer.parts) %}
-layout(binding = {{ buffer.first_binding + part }}) {{ qualifier }} buffer Block_{{ view }}_{{ part }} {
+layout(binding = {{ buffer.first_binding + part }}) restrict {{ qualifier }} buffer Block_{{ view }}_{{ part }} {
     {{ chunk_types[chunk_bytes] }} {{ view }}_{{ part }}[];
 };
 {% endfor %}
@@ -22,49 +22,17 @@ layout(binding = {{ buffer.first_binding + part }}) {{ qualifier }} buffer Block
 {% endfor %}
 {% endif %}
 {% endmacro %}
-{% for lanes in (buffer.loads.union(buffer.edge_loads)) | sort %}
-{% set chunk = buffer.chunk(lanes) %}
-{% set chunk_bytes = [chunk * bytes, 4] | max %}
+{% for lanes in buffer.loads | sort %}
+{% set chunk_bytes = buffer.chunk(lanes) * bytes %}
 {% set view = name ~ "_by" ~ lanes %}
+{% set word = "uvec4" if lanes > 1 else "uvec2" if bytes == 8 else "uint" %}
+{% set padding = {4: ", 0, 0, 0", 8: ", 0, 0"}.get(chunk_bytes, "") if lanes > 1 else "" %}
 {{ declare(view, chunk_bytes, "readonly") }}
-{{ chunk_types[chunk_bytes] }} fetch{{ lanes }}_{{ name }}(int index, bool inside) {
-    {{ chunk_types[chunk_bytes] }} bits = {{ chunk_types[chunk_bytes] }}(0);
-{{ access(view, chunk_bytes, "bits = {}") }}    return bits;
+{{ word }} fetch{{ lanes }}_{{ name }}(int index, bool inside) {
+    {{ word }} bits = {{ word }}(0);
+{{ access(view, chunk_bytes, "bits = " ~ word ~ "({}" ~ padding ~ ")") }}    return bits;
 }
 
-{% if lanes == 1 %}
-{{ type }} load1_{{ name }}(int index, bool inside) {
-{% if per_word > 1 %}
-    uint word = fetch1_{{ name }}(quotient(index, {{ per_word }}), inside);
-    return from_bits_{{ dtype }}(word >> ({{ 8 * bytes }} * remainder(index, {{ per_word }})));
-{% else %}
-    return from_bits_{{ dtype }}(fetch1_{{ name }}(index, inside));
-{% endif %}
-}
-
-{% else %}
-{% for edge in [false, true] if lanes in (buffer.edge_loads if edge else buffer.loads) %}
-{{ type }}[{{ lanes }}] load{{ lanes }}_{{ "edge_" if edge }}{{ name }}(int index, bool inside) {
-    {{ type }}[{{ lanes }}] values;
-    [[unroll]] for (int chunk = 0; chunk < {{ lanes // chunk }}; chunk++) {
-{% if edge %}
-        bool exists = uint(index + chunk) < uint({{ size(buffer.storage.nbytes) }}) / {{ chunk_bytes }}u;
-{% endif %}
-        {{ chunk_types[chunk_bytes] }} bits = fetch{{ lanes }}_{{ name }}(index + chunk, inside{{ " && exists" if edge }});
-        [[unroll]] for (int i = 0; i < {{ chunk }}; i++) {
-            uint word = bits{{ "[i / %d]" % per_word if chunk_bytes > 4 }};
-{% if dtype == "float16" %}
-            values[chunk * {{ chunk }} + i] = unpackHalf2x16(word)[i % 2];
-{% else %}
-            values[chunk * {{ chunk }} + i] = from_bits_{{ dtype }}(word >> ({{ 8 * bytes }} * (i % {{ per_word }})));
-{% endif %}
-        }
-    }
-    return values;
-}
-
-{% endfor %}
-{% endif %}
 {% endfor %}
 {% for lanes in buffer.stores | sort %}
 {% set chunk = buffer.chunk(lanes) %}

@@ -24,8 +24,8 @@ float with_sign_of(float magnitude, float x) {
     T op_abs(T x) { return abs(x); } \
     T op_sign(T x) { return op_isnan(x) ? x : sign(x); } \
     T op_div(T a, T b) { return a / b; } \
-    T op_min(T a, T b) { return op_isnan(a) ? a : op_isnan(b) ? b : min(a, b); } \
-    T op_max(T a, T b) { return op_isnan(a) ? a : op_isnan(b) ? b : max(a, b); } \
+    T op_min(T a, T b) { return isnan(a) ? a : isnan(b) ? b : min(a, b); } \
+    T op_max(T a, T b) { return isnan(a) ? a : isnan(b) ? b : max(a, b); } \
     T op_fmod(T a, T b) { \
         if (op_isnan(a) || op_isnan(b) || op_isinf(a) || b == 0) return T(NAN); \
         /* Long division, in which every subtraction is exact. */ \

@@ -65,4 +65,7 @@ void main() {
     if (GROUP >= {{ groups }}) return;
 {% endif %}
     run();
+{% if status %}
+    report_overflow();
+{% endif %}
 }

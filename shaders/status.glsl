@@ -4,12 +4,15 @@ layout(binding = {{ status.first_binding }}) buffer Status { int status[]; };
 // From here on, rounding to half precision gives infinity.
 const float HALF_LIMIT = 65520.0;
 
-bool overflows_half(float x) {
-    return abs(x) >= HALF_LIMIT && abs(x) < INFINITY;
+// Gathered here and reported at the end, so that no branch keeps loads from overlapping.
+bool overflowed = false;
+
+void check_half(float x, bool used) {
+    overflowed = any(bvec2(overflowed, all(bvec3(used, abs(x) >= HALF_LIMIT, abs(x) < INFINITY))));
 }
 
-void report_overflow(bool overflow) {
-    if (overflow) status[{{ words.OVERFLOW.value }}] = 1;
+void report_overflow() {
+    if (overflowed) status[{{ words.OVERFLOW.value }}] = 1;
 }
 
 // Counts a negative index from the end, and replaces one out of range by 0.

@@ -133,25 +133,28 @@ def _merge_groups(weights: Tensor, groups: int) -> tuple[Tensor, int]:
 
 def _convolve_as_product(x: Tensor, weights: Tensor, geometry: Geometry, groups: int) -> Tensor:
     """Multiply a view of [groups, pixels, taps and channels] by the weights."""
-    outputs, width, *kernel = weights.shape
+    outputs, width, *_ = weights.shape
     pixels = (x.shape[0], *geometry.output(x.shape[2:]))
     if x.is_empty:
         return full((pixels[0], outputs, *pixels[1:]), 0, x.dtype)
     taps = math.prod(geometry.kernel)
-    extra = -width % CHANNEL_VECTOR if groups == 1 and width > CHANNEL_VECTOR and taps > 1 else 0
+    # With few channels no vector can run along them, and a row of taps is the better bet.
+    taps_inside = width < CHANNEL_VECTOR
+    extra = -width % CHANNEL_VECTOR if groups == 1 and taps > 1 and not taps_inside else 0
     overlap = ceil_div(taps, math.prod(geometry.strides))
     packed = Packed(x, 1, overlap * rereads((outputs // groups,)))
     padded = pad(packed, [0, *geometry.before], [extra, *geometry.after])
-    depth = (*kernel, width + extra)
+    filters = weights if taps_inside else pad(move_axis(weights, 1, -1), [0], [extra])
+    depth = filters.shape[1:]
 
     def locate(position: Position) -> Position:
         group, pixel, k = position
         image, *output = unflatten_position(pixel, pixels)
-        *tap, channel = unflatten_position(k, depth)
+        tap = list(unflatten_position(k, depth))
+        channel = tap.pop(0 if taps_inside else -1)
         return image, group * width + channel, *geometry.source(tuple(output), tuple(tap))
 
     patches = reindex(padded, [groups, product(pixels), product(depth)], locate)
-    filters = pad(move_axis(weights, 1, -1), [0], [extra])
     filters = reshape(filters, [groups, outputs // groups, product(depth)])
     result = contract(patches, Packed(filters, -1, rereads(pixels)))
     result = reshape(move_axis(result, 0, 1), [*pixels, outputs])

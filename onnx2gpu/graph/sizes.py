@@ -221,7 +221,7 @@ class Expr:
 
     def __index__(self) -> int:
         value = int(self.value)
-        assert self.__eq__(value)
+        require(self == value)
         return value
 
 
@@ -232,6 +232,12 @@ Shape: TypeAlias = tuple[Size, ...]
 def hint(size: Size) -> int:
     """Today's value, without a guard: for choices that affect speed and nothing else."""
     return size.value if isinstance(size, Expr) else size  # type: ignore[no-any-return]
+
+
+def require(decision: bool) -> None:
+    """Marks a comparison that is known to hold today, and is made for the guard that it leaves."""
+    if not decision:
+        raise AssertionError("a guard fails for the values that it was made from")
 
 
 def same(a: Size, b: Size) -> bool:

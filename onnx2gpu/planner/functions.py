@@ -21,7 +21,7 @@ from onnx2gpu.graph.sizes import (
 )
 from onnx2gpu.planner import scalar_text
 from onnx2gpu.planner.packing import VECTOR_BYTES, Storage
-from onnx2gpu.planner.positions import Guard, start_of_vector, varies
+from onnx2gpu.planner.positions import Guard, conditions, start_of_vector, varies
 from onnx2gpu.planner.source import Source
 from onnx2gpu.planner.values import (
     Apply,
@@ -51,16 +51,34 @@ def is_gather(load: Load, lane: Size, lanes: int) -> bool:
 
 
 class Function:
-    """One function. Its `parameters` name the variables in the positions that it is given."""
+    """One function. Its `parameters` name the variables in the positions that it is given.
+
+    If it `prefetches`, its loads go into a second function, `prefetch_NAME`, which returns the
+    raw words as a `Words_NAME` for the template to pass on later. Nothing touches those words
+    in between, so other work can go on while the memory answers.
+    """
 
     def __init__(
-        self, source: Source, name: str, parameters: Sequence[str], lane: Size, lanes: int
+        self,
+        source: Source,
+        name: str,
+        parameters: Sequence[str],
+        lane: Size,
+        lanes: int,
+        prefetches: bool = False,
     ) -> None:
         self.source, self.name, self.lane, self.lanes = source, name, lane, lanes
         self.parameters = [p if " " in p else f"int {p}" for p in parameters]
         self._before: list[str] = []
         self._each_lane: list[str] = []
         self._names: dict[Value | Atom, str] = {}
+        self._members: list[str] = []
+        self._early = None
+        if prefetches:
+            positions = [p for p in parameters if " " not in p]
+            self._early = Function(source, f"prefetch_{name}", positions, lane, lanes)
+            self._early._before.append(f"Words_{name} words;")
+            self.parameters.append(f"Words_{name} words")
 
     def returns(self, value: Value) -> None:
         """Finish it as a loader of an array of lanes."""
@@ -81,21 +99,16 @@ class Function:
         return is_zero(value)
 
     def returns_halves(self, value: Value) -> None:
-        """Finish it as a loader that leaves the bits alone, so nothing waits for the memory."""
+        """Finish it as a loader that leaves the bits alone."""
+        early = self._early or self
 
         def bits(value: Value) -> str:
             if isinstance(value, Select):
-                return (
-                    f"({self._guard(value.guard)} ? {bits(value.inside)} : {bits(value.outside)})"
-                )
-            if isinstance(value, Load):
-                access = self.source.access(value.storage)
-                access.loads.add(self.lanes)
-                index = self._index(self._chunk_index(value.storage, value.address) or 0)
-                return f"fetch{self.lanes}_{access.name}({index}, {self._guard(value.guard)})"
-            return "uvec4(0)"
+                inside, outside = map(bits, value.operands)
+                return f"({early._guard(value.guard)} ? {inside} : {outside})"
+            return early._fetches(value)[0] if isinstance(value, Load) else "uvec4(0)"
 
-        self._finish("uvec4", f"return {bits(value)};")
+        self._finish("uvec4", f"return {self._hold(early, 'uvec4', bits(value), False)};")
 
     def stores(
         self, value: Value, storage: Storage, address: Size, guard: Guard, overhang: Guard = ()
@@ -106,9 +119,7 @@ class Function:
         after = []
         if storage.dtype == FLOAT16 and storage.role is Role.SCRATCH:
             self.source.enable_reports()
-            self._before.append("bool overflow = false;")
-            self._each_lane.append(f"overflow = overflow || ({valid} && overflows_half({text}));")
-            after.append("report_overflow(overflow);")
+            self._each_lane.append(f"check_half({text}, {valid});")
         index = self._chunk_index(storage, address)
         if index is None or any(map(varies, guard)):
             access.stores.add(1)
@@ -124,6 +135,10 @@ class Function:
         self._finish("void", *after)
 
     def _finish(self, result: str, *after: str) -> None:
+        if self._early:
+            members = "".join(f"    {m};\n" for m in self._members or ["bool none"])
+            self.source.functions.append(f"struct Words_{self.name} {{\n{members}}};\n")
+            self._early._finish(f"Words_{self.name}", "return words;")
         lines = self._before.copy()
         if self._each_lane:
             lines.append(f"[[unroll]] for (int lane = 0; lane < {self.lanes}; lane++) {{")
@@ -172,22 +187,54 @@ class Function:
         return self._define(type_name, text, value.varies)
 
     def _load(self, load: Load) -> str:
-        access, type_name = self.source.access(load.storage), self.source.type(load.dtype)
-        index = self._chunk_index(load.storage, load.address)
-        if index is None:
-            access.loads.add(1)
-            text = f"load1_{access.name}({self._index(load.address)}, {self._guard(load.guard)})"
-            return self._define(type_name, text, load.varies)
-        by_lane = tuple(filter(varies, load.guard))
-        whole = self._guard(tuple(c for c in load.guard if not varies(c)))
-        (access.edge_loads if by_lane else access.loads).add(self.lanes)
-        function = f"load{self.lanes}_{'edge_' if by_lane else ''}{access.name}"
-        text = f"{function}({self._index(index)}, {whole})"
-        element = f"{self._define(f'{type_name}[{self.lanes}]', text, False)}[lane]"
-        if by_lane:
-            masked = f"{self._guard(by_lane)} ? {element} : {type_name}(0)"
-            return self._define(type_name, masked, True)
-        return element
+        stored = load.storage.dtype
+        from_data = any(v.source for p in load.positions for v in variables_of(p))
+        fetcher = self if from_data else self._early or self
+        fetches = fetcher._fetches(load)
+        type_name = self.source.type(load.dtype)
+        if self._chunk_index(load.storage, load.address) is None:
+            word_type = "uvec2" if stored.itemsize > 4 else "uint"
+            bits = self._hold(fetcher, word_type, fetches[0], load.varies)
+            return self._define(type_name, f"from_bits_{stored.name}({bits})", load.varies)
+
+        array = f"uvec4[{len(fetches)}]"
+        chunks = self._hold(fetcher, array, f"{array}({', '.join(fetches)})", False)
+        chunk = self.lanes // len(fetches)
+        if stored == FLOAT16:
+            text = f"half_at({chunks}[0], lane)"
+        else:
+            bits = f"bits_at({chunks}[lane / {chunk}], lane % {chunk}, {8 * stored.itemsize})"
+            text = f"from_bits_{stored.name}({bits})"
+        if by_lane := tuple(filter(varies, load.guard)):
+            text = f"{self._guard(by_lane)} ? {text} : {type_name}(0)"
+        return self._define(type_name, text, True)
+
+    def _fetches(self, load: Load) -> list[str]:
+        """The instructions of a load: one for a scalar, and one for each chunk of a vector."""
+        access = self.source.access(load.storage)
+        first = self._chunk_index(load.storage, load.address)
+        access.loads.add(lanes := 1 if first is None else self.lanes)
+        function = f"fetch{lanes}_{access.name}"
+        if first is None:
+            return [f"{function}({self._index(load.address)}, {self._guard(load.guard)})"]
+        whole = tuple(c for c in load.guard if not varies(c))
+        chunks = load.storage.nbytes // (access.chunk(lanes) * load.storage.dtype.itemsize)
+        fetches = []
+        for index in (first + i for i in range(lanes // access.chunk(lanes))):
+            # Where lanes are masked one by one, none of a chunk's may exist.
+            exists = conditions(index, chunks - 1 - index) if len(whole) < len(load.guard) else ()
+            fetches.append(f"{function}({self._index(index)}, {self._guard(whole + exists)})")
+        return fetches
+
+    def _hold(self, fetcher: "Function", type_name: str, text: str, each_lane: bool) -> str:
+        """Name fetched words, in this function's own variables or in those that it is passed."""
+        if fetcher is self:
+            return self._define(type_name, text, each_lane)
+        name = f"w{len(self._members)}"
+        self._members.append(f"{type_name} {name}{f'[{self.lanes}]' * each_lane}")
+        name = f"words.{name}{'[lane]' * each_lane}"
+        (fetcher._each_lane if each_lane else fetcher._before).append(f"{name} = {text};")
+        return name
 
     def _guard(self, guard: Guard) -> str:
         tests = dict.fromkeys(f"{self._index(condition)} >= 0" for condition in guard)

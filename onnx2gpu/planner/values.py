@@ -165,7 +165,8 @@ class Evaluator:
         if node in self.provided:
             return self.provided[node]
         if storage := self.storage_of(node):
-            return Load(node.dtype, storage, storage.address(position), guard)
+            address = storage.address(position)
+            return Load(node.dtype, storage, address, _bearing_on(address, guard))
         match node:
             case Elementwise():
                 arguments = tuple(self._broadcast(x, node, position, guard) for x in node.inputs)
@@ -230,6 +231,12 @@ class Evaluator:
             self._lookups += 1
             source.append(Variable(f"index{self._lookups}", length, checked).expr)
         return self.value(x, tuple(source), guard)
+
+
+def _bearing_on(address: Size, guard: Guard) -> Guard:
+    """Leave out conditions on other variables, so that one load of a bias serves many rows."""
+    used = variables_of(address)
+    return tuple(c for c in guard if not variables_of(c) or variables_of(c) & used)
 
 
 def _chosen(index: Size, numbers: list[Number]) -> Value:

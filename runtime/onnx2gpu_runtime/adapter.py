@@ -12,6 +12,7 @@ MINIMUM = "Vulkan 1.2 with 8- and 16-bit storage"
 _MATRIX = "VK_KHR_cooperative_matrix"
 _BFLOAT16 = "VK_KHR_shader_bfloat16"
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+_ROBUSTNESS = "VK_EXT_pipeline_robustness"
 _PORTABILITY = "VK_KHR_portability_subset"
 _BFLOAT16_FEATURES_TYPE = 1000141000
 
@@ -29,6 +30,7 @@ _FEATURES = {
     ),
     "SubgroupSizeControlFeatures": ("subgroupSizeControl", "computeFullSubgroups"),
     "Maintenance4Features": ("maintenance4",),
+    "PipelineRobustnessFeaturesEXT": ("pipelineRobustness",),
     "CooperativeMatrixFeaturesKHR": ("cooperativeMatrix",),
 }
 _BFLOAT16_FEATURES = {"shaderBFloat16Type": 0, "shaderBFloat16CooperativeMatrix": 2}
@@ -122,6 +124,7 @@ class Adapter:
         """Whether to use each extension that comes with features."""
         return {
             _SIZE_CONTROL: _SIZE_CONTROL in self.extensions,
+            _ROBUSTNESS: _ROBUSTNESS in self.extensions,
             _MATRIX: _MATRIX in self.extensions,
             _BFLOAT16: {_MATRIX, _BFLOAT16} <= self.extensions,
         }
@@ -141,6 +144,7 @@ class Adapter:
         known = {
             "SubgroupSizeControlFeatures": self.has_1_3 or optional[_SIZE_CONTROL],
             "Maintenance4Features": self.has_1_3,
+            "PipelineRobustnessFeaturesEXT": optional[_ROBUSTNESS],
             "CooperativeMatrixFeaturesKHR": optional[_MATRIX],
         }
         head = vk.struct("VkPhysicalDeviceFeatures2")

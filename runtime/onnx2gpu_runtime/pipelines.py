@@ -15,6 +15,13 @@ _KEPT = 1024
 """How many recently used pipelines outlive their programs."""
 _CACHE_HEADER_BYTES = 32
 
+# NVIDIA's driver checks every access against its buffer unless told not to. Our shaders guard
+# their own, and the extra branches keep loads from overlapping.
+_UNCHECKED = vk.struct(
+    "VkPipelineRobustnessCreateInfoEXT",
+    storageBuffers=lib.VK_PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DISABLED_EXT,
+)
+
 
 class Layout(NamedTuple):
     """Some storage buffers in set 0, and all the push constants that Vulkan guarantees."""
@@ -99,6 +106,7 @@ class Pipelines:
             stage=stage[0],
             layout=layout.pipeline.raw,
             basePipelineIndex=-1,
+            pNext=_UNCHECKED if "pipelineRobustness" in context.adapter.features else NULL,
         )
 
         # A cache for each pipeline lets threads and processes work without sharing a file.

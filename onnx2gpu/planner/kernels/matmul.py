@@ -3,14 +3,21 @@
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, is_float
 from onnx2gpu.graph.movement import Position, unflatten_position
-from onnx2gpu.graph.sizes import Size, ceil_div, hint, product
+from onnx2gpu.graph.sizes import Size, ceil_div, hint, product, require, round_up
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.functions import Function, is_gather
+from onnx2gpu.planner.functions import Function
 from onnx2gpu.planner.kernel import Job
 from onnx2gpu.planner.kernels.tiles import Engine, Problem, Tile, candidates
 from onnx2gpu.planner.packing import Storage
-from onnx2gpu.planner.positions import LANE, below, broadcast_source, variable
-from onnx2gpu.planner.values import Provided, loads
+from onnx2gpu.planner.positions import (
+    LANE,
+    below,
+    broadcast_source,
+    variable,
+    start_of_vector,
+    varies,
+)
+from onnx2gpu.planner.values import Load, Provided, loads
 from onnx2gpu_runtime.plan import Role
 
 
@@ -30,6 +37,7 @@ def build(job: Job) -> None:
     lane = variable(LANE, lanes)
     item = unflatten_position(variable("item", product(batch)), batch)
     steps = ceil_div(depth, tile.depth)
+    require(steps >= tile.splits)
     operands = {
         name: _write_loader(
             job, name, x, broadcast_source(item, tuple(batch), x.shape[:-2]), tile, steps
@@ -38,14 +46,16 @@ def build(job: Job) -> None:
     }
 
     type_name = job.source.type(node.dtype)
-    vectors = ceil_div(columns, lanes)
-    column = variable("vector", vectors) * lanes + lane
+    row = variable("row", round_up(rows, tile.rows))
+    vector = variable("vector", round_up(columns, tile.columns) // lanes)
+    column = vector * lanes + lane
     parameters = ["item", "row", "vector", f"{type_name} totals[{lanes}]"]
     job.write_epilogue(
-        Function(job.source, "store", parameters, lane, lanes),
+        Function(job.source, "store", parameters, lane, lanes, prefetches=True),
         {node: Provided(node.dtype, "totals")},
-        (*item, variable("row", rows), column),
+        (*item, row, column),
         half=True,
+        guard=below(row, rows) + below(vector * lanes, columns),
         overhang=below(column, columns),
     )
 
@@ -66,6 +76,7 @@ def build(job: Job) -> None:
         rows=rows,
         columns=columns,
         steps=steps,
+        refetches=not isinstance(steps, int) or steps > tile.splits * tile.prefetch,
         operands=operands,
         type=type_name,
         hand_over=bindings,
@@ -99,21 +110,18 @@ def _write_loader(
     position = (*item, variable("row", rows), k)
     value = job.evaluator().masked(x, position, below(k, depth), 0)
 
-    function = Function(job.source, f"load_{name}", ["item", "row", "step", "vector"], lane, lanes)
+    parameters = ["item", "row", "step", "vector"]
+    function = Function(job.source, f"load_{name}", parameters, lane, lanes, prefetches=True)
     in_half = tile.engine.matrix_type == "float16_t"
-    packed = in_half and function.moves_halves(value)
-    if packed:
+    moves_halves = in_half and function.moves_halves(value)
+    if moves_halves:
         function.returns_halves(value)
     else:
         function.returns(value)
-    read = list(loads(value))
-    only_moves = all(load.storage.dtype == FLOAT16 for load in read) and value in read
-    may_overflow = in_half and not packed and not only_moves
-    if may_overflow:
+    is_half = moves_halves or (isinstance(value, Load) and value.storage.dtype == FLOAT16)
+    if may_overflow := in_half and not is_half:
         job.source.enable_reports()
-    gathers = any(is_gather(load, lane, lanes) for load in read)
-    return {
-        "packed": packed,
-        "may_overflow": may_overflow,
-        "rows_first": gathers and job.context.contiguous_axis(x) == x.rank - 2,
-    }
+    scattered = (
+        varies(x.address) and start_of_vector(x.address, lane) is None for x in loads(value)
+    )
+    return {"may_overflow": may_overflow, "rows_first": any(scattered)}
