@@ -7,6 +7,7 @@ import pytest
 
 import onnx2gpu
 from onnx2gpu_runtime.arrays import DeviceArray
+from onnx2gpu_runtime.plan import Role
 from onnx2gpu_runtime.workspace import Workspace
 from tests.oracle import configurations
 from tests.text_models import compare, floats, integer, parse, segments
@@ -104,6 +105,12 @@ def test_planning_does_not_grow_with_the_state():
     rows, counted = session.run(None, feeds[1])
     assert (rows.shape, counted) == ((1100, 80), 1100)
     assert segments(session).planned == planned <= 6
+
+
+def test_state_that_starts_tiny_stays_on_the_device_as_it_grows():
+    model = parse(GROWING.replace("80", "1"))
+    kept = segments(compare(model, {"count": integer(100), "row": floats(1, 1)})).kept()
+    assert any(Role.DEVICE_OUTPUT in segment.outputs.values() for segment in kept)
 
 
 def test_a_slice_at_the_iteration_number_needs_no_plan_of_its_own():

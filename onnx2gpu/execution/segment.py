@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx2gpu.execution.splitting import Trace
 from onnx2gpu.graph.formulas import compile_formulas
-from onnx2gpu.graph.sizes import Size, hint
+from onnx2gpu.graph.sizes import Size
 from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Elementwise, Sizes, Tensor, ancestry
 from onnx2gpu.importer.constants import FourBit
 from onnx2gpu.importer.tracer import CALL_COUNTER, Opaque, Traced
@@ -83,7 +83,8 @@ class Segment:
         if isinstance(x, Sizes):
             items, shape = self._evaluated(x.elements.flat), x.elements.shape
             return lambda _, __, numbers: np.array(numbers[items], x.dtype).reshape(shape)
-        if is_wanted_on_host or hint(x.size) <= MAX_SIZES:
+        # The host often needs a tiny result next. One with an open length may not stay tiny.
+        if is_wanted_on_host or (isinstance(x.size, int) and x.size <= MAX_SIZES):
             self.outputs[x] = Role.OUTPUT
         self.outputs.setdefault(x, Role.DEVICE_OUTPUT)
         number = self._output_numbers.setdefault(x, len(self._output_numbers))
