@@ -16,7 +16,7 @@ _SIZE_STEP = 32
 """The detector takes multiples of this."""
 _LONGEST_SIDE = 1280
 _THRESHOLD = 0.3
-_GROWTH = 0.7
+_GROWTH = 0.9
 """The detector marks the core of each line, so boxes grow by this much of their thickness."""
 
 Box = tuple[float, float, float, float]

@@ -30,6 +30,11 @@ def load_model(source: ModelSource) -> Model:
     return _load(source)[0]
 
 
+def check_precision(precision: object) -> None:
+    if precision not in (None, "fp32", "fp16"):
+        raise InputError(f"precision must be 'fp32' or 'fp16', not {precision!r}")
+
+
 def convert(
     model: ModelSource,
     output: StrPath | None = None,
@@ -46,8 +51,7 @@ def convert(
             file's default precision.
         shapes: Shapes by input name, to pin dimensions that the model leaves open.
     """
-    if precision not in (None, "fp32", "fp16"):
-        raise InputError(f"precision must be 'fp32' or 'fp16', not {precision!r}")
+    check_precision(precision)
     loaded, files = _load(model)
     if output is None:
         if not isinstance(model, str | os.PathLike):

@@ -1,22 +1,23 @@
 """The public way to run a model."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
-from onnx2gpu.conversion import ModelSource, load_model
+from onnx2gpu.conversion import ModelSource, check_precision, load_model
 from onnx2gpu.execution.feeds import check_names, checked
-from onnx2gpu.execution.signature import Value, on_host
-from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.model import Dimension, Metadata, Port, Precision
+from onnx2gpu.importer.values import Value
+from onnx2gpu.model import Dimension, Metadata, Model, Port, Precision
 from onnx2gpu.modelfile import model_bytes
 from onnx2gpu.planner.kernel import Options
+from onnx2gpu.profiling import Profile, Profiler
+from onnx2gpu.results import Request, Targets, on_the_device, owned, request
 from onnx2gpu.streaming import in_order, snapshot
+from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.errors import Error, InputError
+from onnx2gpu_runtime.plan import Array
 
 if TYPE_CHECKING:
     from onnx2gpu.execution.executor import Executor
@@ -39,6 +40,19 @@ class ValueInfo:
     """Such as "tensor(float)"."""
 
 
+def described(port: Port) -> ValueInfo:
+    name = f"tensor({_ONNX_TYPE_NAMES.get(port.dtype.name, port.dtype.name)})"
+    for container in reversed(port.containers):
+        name = f"{container}({name})"
+    return ValueInfo(port.name, list(port.shape or ()), name)
+
+
+def _hashable(names: Collection[str] | bool | None) -> object:
+    if names is None or names is False or names is True or type(names) is str:
+        return names
+    return tuple(names)
+
+
 class Session:
     """A model on a device.
 
@@ -57,19 +71,17 @@ class Session:
 
     def __init__(
         self,
-        model: ModelSource,
+        model: "ModelSource | Model",
         device: int | None = None,
         precision: Precision | None = None,
         tune: bool = False,
     ) -> None:
-        if precision not in (None, "fp32", "fp16"):
-            raise InputError(f"precision must be 'fp32' or 'fp16', not {precision!r}")
-        self._model = load_model(model)
+        check_precision(precision)
+        self._model = self._load(model)
         self._ports = {port.name: port for port in self._model.inputs + self._model.overridable}
         self._input_names = {port.name for port in self._model.inputs}
-        self._device_index, self._precision, self._tune = device, precision, tune
         self._closed = False
-        self._executor = self._open()
+        self._open(device, precision, tune)
 
     @property
     def device(self) -> "DeviceInfo":
@@ -81,21 +93,47 @@ class Session:
         """The precision that was asked for, or else the model's default."""
         return self._precision or self._model.precision
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        """Compute the named outputs, or all of them, as new arrays."""
-        overridden, feed = _NOTHING, dict[str, Value]()
-        if type(input_feed) is not dict or input_feed.keys() != self._input_names:
-            check_names(self._model, input_feed)
-            overridden = frozenset(input_feed) - self._input_names
-            feed = dict.fromkeys(self._input_names)
-        for name, value in input_feed.items():
-            feed[name] = checked(self._ports[name], value)
-        positions = self._positions(output_names) if output_names else None
-        seen = {id(value) for value in feed.values()}
-        results = self._executor.run(feed, overridden)
-        if positions:
-            results = [results[position] for position in positions]
-        return [self._owned(result, seen) for result in results]
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        on_device: bool | Collection[str] = False,
+        into: Mapping[str, Array] | None = None,
+    ) -> list[Any]:
+        """Compute outputs, as new NumPy arrays unless the keywords say otherwise.
+
+        Args:
+            output_names: Those to compute, or None for all.
+            input_feed: By name: arrays, nested lists or `DeviceArray`s. They are never changed.
+            on_device: The outputs to return as `DeviceArray`s, or True for all.
+            into: Arrays to fill and return, by output name. Each has exactly the shape and type
+                of its output, and shares no memory with an input.
+
+        Raises:
+            InputError: The arguments are not what the model takes.
+        """
+        executor = self._executor
+        key = _hashable(output_names), _hashable(on_device)
+        if (asked := self._requests.get(key)) is None:
+            asked = self._requests[key] = request(executor, output_names, on_device)
+        feed, overridden = self._checked(input_feed)
+        seen = set(map(id, feed.values()))
+        if into is None and not asked.on_device:
+            values = executor.run(asked.body, feed, overridden, None)
+            return [owned(executor, value, seen) for value in values]
+
+        targets = None if into is None else Targets(into, asked, feed.values())
+        seen.update(map(id, (into or {}).values()))
+        values, results = executor.run(asked.body, feed, overridden, targets), []
+        for name, value in zip(asked.names, values, strict=True):
+            if name in asked.on_device:
+                results.append(on_the_device(executor, value))
+            elif targets and name in targets.arrays:
+                results.append(targets.filled(executor, name, value))
+            else:
+                results.append(owned(executor, value, seen))
+        return results
 
     def stream(
         self,
@@ -108,7 +146,7 @@ class Session:
         """Yield what `run` gives for each feed, in order, overlapping transfers with compute.
 
         Args:
-            feeds: Read as the work proceeds, so there may be no end to them.
+            feeds: Read as the work proceeds, so there need be no end to them.
             output_names: As for `run`.
             depth: How many calls are under way at once. Each needs its own working memory.
             copy: Whether to copy each feed's arrays as it is read. That is needless if they are
@@ -116,19 +154,47 @@ class Session:
         """
         if depth < 1:
             raise InputError(f"depth must be at least 1, not {depth}")
-        return in_order(
-            partial(self.run, output_names), map(snapshot, feeds) if copy else feeds, depth
-        )
+        steady = map(snapshot, feeds) if copy else feeds
+        return in_order(partial(self.run, output_names), steady, depth)
+
+    def upload(self, name: str, value: Any) -> DeviceArray:
+        """Check a tensor as the input `name`, and put it on the device for many calls to use."""
+        if name not in self._ports:
+            raise InputError(f"unknown input {name!r}: the model's inputs are {list(self._ports)}")
+        array: DeviceArray = on_the_device(self._executor, checked(self._ports[name], value))
+        return array
+
+    def profile(self, input_feed: Mapping[str, Any], repeats: int = 9) -> Profile:
+        """Run the model and describe its dispatches, timing each `repeats` times, or not at all."""
+        executor, profiler = self._executor, Profiler(repeats)
+        executor.run(self._model.body, *self._checked(input_feed), profiler)
+        return replace(profiler.profile, weight_bytes=executor.segments.weights.nbytes)
+
+    def get_inputs(self) -> list[ValueInfo]:
+        """The inputs that `run` must be given."""
+        return [described(port) for port in self._model.inputs]
+
+    def get_overridable_initializers(self) -> list[ValueInfo]:
+        """The inputs that have a default in the model."""
+        return [described(port) for port in self._model.overridable]
+
+    def get_outputs(self) -> list[ValueInfo]:
+        """The outputs, in the order that `run` returns them."""
+        return [described(port) for port in self._model.outputs]
+
+    def get_modelmeta(self) -> Metadata:
+        """What the model says about itself."""
+        return self._model.metadata
 
     def with_device(self, device: int | None) -> Self:
         """A new session of the same model and settings, on another device."""
         other = object.__new__(type(self))
-        vars(other).update(self._settings(), _device_index=device)
-        other._executor = other._open()
+        vars(other).update(self._settings())
+        other._open(device, self._precision, self._tune)
         return other
 
     def close(self) -> None:
-        """Free the device's memory, once calls under way have finished. Outputs stay valid."""
+        """Free the session's memory, once calls under way have ended. Outputs stay valid."""
         self._closed = True
         self._model = replace(self._model, initializers={})
         vars(self).pop("_executor", None)
@@ -145,37 +211,28 @@ class Session:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _model=load_model(state["_model"]))
 
-    def get_inputs(self) -> list[ValueInfo]:
-        """The inputs that `run` must be given."""
-        return [_described(port) for port in self._model.inputs]
-
-    def get_overridable_initializers(self) -> list[ValueInfo]:
-        """The inputs that have a default in the model."""
-        return [_described(port) for port in self._model.overridable]
-
-    def get_outputs(self) -> list[ValueInfo]:
-        """The outputs, in the order that `run` returns them."""
-        return [_described(port) for port in self._model.outputs]
-
-    def get_modelmeta(self) -> Metadata:
-        """What the model says about itself."""
-        return self._model.metadata
+    def _load(self, source: "ModelSource | Model") -> Model:
+        return source if isinstance(source, Model) else load_model(source)
 
     @cached_property
     def _executor(self) -> "Executor":
-        """Only an unpickled session gets here: it takes a device when it first needs one."""
-        return self._open()
+        """Reached only after closing or unpickling. The latter takes a device on first use."""
+        return self._open(self._device_index, self._precision, self._tune)
 
-    def _open(self) -> "Executor":
+    def _open(self, index: int | None, precision: Precision | None, tune: bool) -> "Executor":
         # These need a Vulkan loader, and converting a model must not.
         from onnx2gpu.execution.executor import Executor
         from onnx2gpu_runtime.device import open_device
 
+        model = self._model  # Before the check, as another thread may be closing the session.
         self._check_open()
-        device = open_device(self._device_index)
+        device = open_device(index)
+        self._device_index, self._precision, self._tune = index, precision, tune
         logger.debug("Opening a model on %s in %s", device.info.name, self.precision)
         options = Options(device.capabilities, half=self.precision == "fp16")
-        return Executor(self._model, device, options, self._tune)
+        self._requests: dict[tuple[object, object], Request] = {}
+        executor = self._executor = Executor(model, device, options, tune)
+        return executor
 
     def _check_open(self) -> None:
         if self._closed:
@@ -184,28 +241,16 @@ class Session:
     def _settings(self) -> dict[str, Any]:
         """All that a session is, apart from what it holds on its device."""
         self._check_open()
-        return {name: value for name, value in vars(self).items() if name != "_executor"}
+        return {k: v for k, v in vars(self).items() if k not in ("_executor", "_requests")}
 
-    def _positions(self, output_names: Sequence[str]) -> list[int]:
-        names = [port.name for port in self._model.outputs]
-        if isinstance(output_names, str) or not set(output_names) <= set(names):
-            raise InputError(f"cannot compute {output_names!r}: the model's outputs are {names}")
-        return [names.index(name) for name in output_names]
-
-    def _owned(self, value: Value, seen: set[int]) -> Any:
-        """A result that shares no memory with an input, a constant or another result."""
-        if type(value) is np.ndarray and value.base is None and id(value) not in seen:
-            seen.add(id(value))
-            return value
-        if isinstance(value, list):
-            return [self._owned(item, {id(item)}) for item in value]
-        if isinstance(value, Tensor):
-            return np.array(self._executor.array(value), order="C")
-        return None if value is None else np.array(on_host(value), order="C")
-
-
-def _described(port: Port) -> ValueInfo:
-    name = f"tensor({_ONNX_TYPE_NAMES.get(port.dtype.name, port.dtype.name)})"
-    for container in reversed(port.containers):
-        name = f"{container}({name})"
-    return ValueInfo(port.name, list(port.shape or ()), name)
+    def _checked(self, given: Mapping[str, Any]) -> tuple[dict[str, Value], frozenset[str]]:
+        """The feed as the model takes it, and the initializers that it overrides."""
+        feed: dict[str, Value] = {}
+        overridden, ports = _NOTHING, self._ports
+        if type(given) is not dict or given.keys() != self._input_names:
+            check_names(self._model, given)
+            overridden = frozenset(given) - self._input_names
+            feed = dict.fromkeys(self._input_names)
+        for name, value in given.items():
+            feed[name] = checked(ports[name], value)
+        return feed, overridden

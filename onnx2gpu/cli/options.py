@@ -1,9 +1,19 @@
 """The arguments and options that several commands share."""
 
+import math
 import re
 from pathlib import Path
 
 import click
+
+
+def check_amount(
+    _context: click.Context, _option: click.Parameter, number: float | None
+) -> float | None:
+    """Click's own ranges let NaN through."""
+    if number is not None and not 0 <= number < math.inf:
+        raise click.BadParameter(f"{number} is not a finite number of at least 0")
+    return number
 
 
 def _parse_shapes(

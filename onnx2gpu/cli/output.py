@@ -1,5 +1,6 @@
 """All that the commands print. Results go to standard output, and progress to standard error."""
 
+import io
 import json
 import logging
 import sys
@@ -16,8 +17,11 @@ _UNLIMITED_WIDTH = 1 << 16
 
 
 def _console(stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
     # In a pipe, a row must stay on one line.
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNLIMITED_WIDTH
+    width = None if stream.isatty() else _UNLIMITED_WIDTH
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
@@ -40,7 +44,11 @@ def print_table(
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(_text, row))
-    _console().print(table)
+    console = _console()
+    with console.capture() as rendered:
+        console.print(table)
+    for line in rendered.get().splitlines():
+        print(line.rstrip())
 
 
 def print_json(report: object) -> None:

@@ -1,10 +1,10 @@
 """Runs calls of a model, from any number of threads."""
 
-from onnx2gpu.execution.runner import Runner
+from onnx2gpu.execution.runner import Launcher, Runner
 from onnx2gpu.execution.segment_cache import SegmentCache
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.importer.values import SharedList, Value
-from onnx2gpu.model import Model
+from onnx2gpu.model import Body, Model
 from onnx2gpu.planner.kernel import Options
 from onnx2gpu_runtime.device import Device
 from onnx2gpu_runtime.plan import Array
@@ -19,13 +19,23 @@ class Executor:
         self.segments = SegmentCache(model, device, options, tune)
         self._idle: list[Runner] = []
 
-    def run(self, feed: dict[str, Value], overridden: frozenset[str]) -> list[Value]:
-        """`overridden` names the initializers in `feed`, which is written to."""
+    def run(
+        self,
+        body: Body,
+        feed: dict[str, Value],
+        overridden: frozenset[str],
+        launcher: Launcher | None,
+    ) -> list[Value]:
+        """Run the model's body or a `SegmentCache.selection` of it.
+
+        `overridden` names the initializers in `feed`, which is written to.
+        """
         runner = self._borrow()
         try:
-            runner.overridden = overridden
-            results = runner.run_nodes(self.model.body, feed)
+            runner.overridden, runner.launcher = overridden, launcher
+            results = runner.run_nodes(body, feed)
         finally:
+            runner.launcher = None
             self._idle.append(runner)
         if SharedList in map(type, results):
             return [list(x) if isinstance(x, SharedList) else x for x in results]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,8 +16,11 @@ from onnx2gpu.limits import MAX_ELEMENTS, check_limit
 from onnx2gpu.model import Body, Node
 from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.errors import InputError, ModelError
-from onnx2gpu_runtime.plan import Array, Reported, Status
+from onnx2gpu_runtime.plan import Array, Extents, Reported, Status
 from onnx2gpu_runtime.workspace import Workspace
+
+Launcher: TypeAlias = Callable[[Workspace, Segment, Extents, Sequence[Data]], Sequence[Data]]
+"""Runs a segment's program on its inputs, for a call that wants more than new outputs."""
 
 _NOTHING: frozenset[str] = frozenset()
 _NO_CALLS = np.zeros((), np.uint32)
@@ -31,6 +34,7 @@ class Runner:
         self._segments, self.workspace = segments, workspace
         self.overridden = _NOTHING
         """The initializers that this call feeds."""
+        self.launcher: Launcher | None = None
         self._around: Mapping[str, Value] = {}
         """The values of the body that the current control operator is in."""
 
@@ -48,7 +52,10 @@ class Runner:
                     arguments[segment.counter_place] = np.array(next(segments.calls), np.uint32)
                 inputs = [arguments[index] for index in segment.input_places]
                 try:
-                    outputs = self.workspace.run(segment.program, numbers.extents, inputs)
+                    if self.launcher:
+                        outputs = self.launcher(self.workspace, segment, numbers.extents, inputs)
+                    else:
+                        outputs = self.workspace.run(segment.program, numbers.extents, inputs)
                 except Reported as reported:
                     self._react(segment, reported)
                     continue

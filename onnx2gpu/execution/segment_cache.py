@@ -58,12 +58,24 @@ class SegmentCache:
         self.planned = 0
         """How many plans it has made, with those that it has dropped since."""
         self._places: dict[Place, _Variants] = defaultdict(_Variants)
+        self._host_outputs = {body: frozenset(body.outputs) for body in (model.body, TO_HOST)}
+        """For each body that calls start from."""
         self._tuner = Tuner(device, self.weights) if tune else None
         self._habits = _declared_habits(model)
         self._lock = threading.RLock()
 
     def kept(self) -> list[Segment]:
         return [item for variants in list(self._places.values()) for item in variants.segments]
+
+    def selection(self, outputs: tuple[str, ...], on_host: frozenset[str]) -> Body:
+        """The model's body, planned for only these outputs, and to read back only some."""
+        with self._lock:
+            for body, known in self._host_outputs.items():
+                if (body.outputs, known) == (outputs, on_host):
+                    return body
+            body = replace(self.model.body, outputs=outputs)
+            self._host_outputs[body] = on_host
+            return body
 
     def prepare(self, place: Place, values: Mapping[str, Value], workspace: Workspace) -> Prepared:
         variants = self._places[place]
@@ -97,7 +109,7 @@ class SegmentCache:
 
     def _compile(self, place: Place, values: Mapping[str, Value], workspace: Workspace) -> Prepared:
         (body, start, *_), variants = place, self._places[place]
-        is_main = body is self.model.body
+        is_main = body in self._host_outputs and body is not TO_HOST
         trace = trace_segment(
             body, start, self.last_uses(body), values, self.constant, self._habits, variants.pinned
         )
@@ -105,9 +117,10 @@ class SegmentCache:
         trace.signature.seal(guard_volume=is_main or len(variants.segments) < MAX_SIZED_VARIANTS)
         for name, result in trace.results.items():
             if isinstance(result, Tensor):
-                axes = {axis: n for axis, n in enumerate(result.shape) if not isinstance(n, int)}
+                # Labels outlive this trace, and formulas of different traces cannot be compared.
+                axes = {i: hash(n) for i, n in enumerate(result.shape) if not isinstance(n, int)}
                 self._habits.note(name, axes)
-        wanted_on_host = frozenset(body.outputs if is_main or body is TO_HOST else ())
+        wanted_on_host = self._host_outputs.get(body, frozenset())
 
         def planned(options: Options) -> Prepared:
             prepared = Segment(trace, wanted_on_host, options).learn(values)

@@ -31,7 +31,7 @@ class Slot(NamedTuple):
 
 def size_class(nbytes: int) -> int:
     """Round up by less than a quarter, to one of few sizes."""
-    return aligned(nbytes, max(_SMALLEST_BYTES, 1 << nbytes.bit_length() >> 3))
+    return aligned(nbytes or 1, max(_SMALLEST_BYTES, 1 << nbytes.bit_length() >> 3))
 
 
 class ArrayPool:

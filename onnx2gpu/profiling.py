@@ -1,0 +1,130 @@
+"""What the dispatches of a call do and take, and a trace of that for Perfetto."""
+
+import json
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from onnx2gpu.execution.segment import Segment
+from onnx2gpu.files import StrPath, atomic_write
+from onnx2gpu.graph.sizes import hint
+from onnx2gpu.importer.values import Data
+from onnx2gpu.planner.packing import Storage
+from onnx2gpu_runtime.plan import Extents, Role
+
+if TYPE_CHECKING:
+    from onnx2gpu_runtime.workspace import Workspace
+
+_ACTIVATIONS = (Role.INPUT, Role.OUTPUT, Role.DEVICE_OUTPUT, Role.SCRATCH)
+_HOST, _DEVICE = 1, 2
+"""The trace's two processes."""
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """One run of one shader."""
+
+    kernel: str
+    """The shader's family, such as "matmul"."""
+    nodes: tuple[str, ...]
+    """The model's nodes that are fused into it."""
+    reads: tuple[str, ...]
+    """The packings of the tensors that it reads, weights aside."""
+    writes: tuple[str, ...]
+    nbytes: int
+    """The size of all the buffers that it uses."""
+    operations: int
+    """Multiplications and additions of products and windows, at the shape it was planned for."""
+    seconds: float
+    """Its median time on the device when nothing overlaps it, or 0 if it was not timed."""
+
+
+@dataclass
+class Profile:
+    """One call, as the device sees it."""
+
+    dispatches: list[Dispatch] = field(default_factory=list)
+    """In the order that they ran, and so once for each turn of a loop."""
+    submissions: int = 0
+    """How often the host waits for the device."""
+    weight_bytes: int = 0
+    scratch_bytes: int = 0
+    """The device memory that intermediate tensors share."""
+
+
+class Profiler:
+    """A `runner.Launcher` that fills in a `Profile`."""
+
+    def __init__(self, repeats: int) -> None:
+        self.profile, self._repeats = Profile(), repeats
+
+    def __call__(
+        self, workspace: "Workspace", segment: Segment, extents: Extents, inputs: Sequence[Data]
+    ) -> Sequence[Data]:
+        # First, so that a run which reports and is done again does not count.
+        outputs = workspace.run(segment.program, extents, inputs)
+        blueprint, profile = segment.blueprint, self.profile
+        if self._repeats:
+            times = workspace.profile(segment.program, extents, inputs, self._repeats)
+        else:
+            times = [0.0] * len(blueprint.kernels)
+        nbytes = dict(zip(blueprint.storages, extents.nbytes, strict=True))
+        for kernel, seconds in zip(blueprint.kernels, times, strict=True):
+            used = [access for access in kernel.accesses if not access.shared]
+            dispatch = Dispatch(
+                kernel.family,
+                kernel.nodes,
+                _packings([access.storage for access in used if access.reads]),
+                _packings([access.storage for access in used if access.writes]),
+                sum(nbytes[access.storage] for access in kernel.accesses),
+                hint(kernel.operations),
+                seconds,
+            )
+            profile.dispatches.append(dispatch)
+        profile.submissions += 1
+        profile.scratch_bytes = max(profile.scratch_bytes, extents.arena_bytes)
+        return outputs
+
+
+def _packings(storages: Sequence[Storage]) -> tuple[str, ...]:
+    return tuple(sorted({_packing(x) for x in storages if x.role in _ACTIVATIONS}))
+
+
+def _packing(storage: Storage) -> str:
+    layout, rank = storage.layout, len(storage.shape)
+    axis = layout.axis % rank if rank else -1
+    if axis == rank - 1:
+        return "plain"
+    name = "channels-last" if axis == 1 else f"axis {axis} last"
+    return name if layout.lanes == 1 else f"{name} x{layout.lanes}"
+
+
+class Timeline:
+    """Events in the JSON trace format that Perfetto opens. Times are `time.perf_counter`'s."""
+
+    def __init__(self) -> None:
+        self.origin = time.perf_counter()
+        self._events: list[dict[str, Any]] = []
+
+    def add_call(self, start: float, seconds: float) -> None:
+        where = {"cat": "Session", "pid": _HOST, "tid": threading.get_native_id()}
+        self._add("model_run", start, seconds, where)
+
+    def add_dispatches(self, start: float, profile: Profile) -> None:
+        """Lay them end to end."""
+        for dispatch in profile.dispatches:
+            where = {"cat": "Node", "pid": _DEVICE, "tid": 0, "args": asdict(dispatch)}
+            self._add(", ".join(dispatch.nodes) or dispatch.kernel, start, dispatch.seconds, where)
+            start += dispatch.seconds
+
+    def write(self, path: StrPath) -> None:
+        with atomic_write(path) as file:
+            file.write(json.dumps(self._events).encode())
+
+    def _add(self, name: str, start: float, seconds: float, where: dict[str, Any]) -> None:
+        # Whole nanoseconds, or rounding could make neighbours overlap, which Perfetto drops.
+        begin, end = (round((t - self.origin) * 1e9) for t in (start, start + seconds))
+        times = {"ts": begin / 1e3, "dur": (end - begin) / 1e3}
+        self._events.append({"name": name, "ph": "X", **times, **where})

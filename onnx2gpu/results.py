@@ -1,0 +1,125 @@
+"""Which outputs a call asks for, and how they reach the caller."""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import combinations
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from onnx2gpu.execution.segment import Segment
+from onnx2gpu.execution.signature import on_host
+from onnx2gpu.graph.tensor import Tensor
+from onnx2gpu.importer.values import Data, Value
+from onnx2gpu.model import Body
+from onnx2gpu_runtime.arrays import DeviceArray
+from onnx2gpu_runtime.errors import InputError
+from onnx2gpu_runtime.plan import Array, Extents
+
+if TYPE_CHECKING:
+    from onnx2gpu.execution.executor import Executor
+    from onnx2gpu_runtime.workspace import Workspace
+
+
+class Request(NamedTuple):
+    names: tuple[str, ...]
+    on_device: frozenset[str]
+    body: Body
+    """Its outputs match `names`."""
+
+
+def request(
+    executor: "Executor", names: Sequence[str] | None, on_device: bool | Collection[str]
+) -> Request:
+    model = executor.model
+    values = dict(zip((port.name for port in model.outputs), model.body.outputs, strict=True))
+    if names and (isinstance(names, str) or not values.keys() >= set(names)):
+        raise InputError(f"cannot compute {names!r}: the model's outputs are {list(values)}")
+    names = tuple(names or (port.name for port in model.outputs))
+    kept = frozenset((names if on_device else ()) if isinstance(on_device, bool) else on_device)
+    if isinstance(on_device, str) or not kept <= set(names):
+        raise InputError(f"on_device takes True or a list out of {list(names)}, not {on_device!r}")
+    on_the_host = frozenset(values[name] for name in names if name not in kept)
+    outputs = tuple(values[name] for name in names)
+    return Request(names, kept, executor.segments.selection(outputs, on_the_host))
+
+
+def owned(executor: "Executor", value: Value, seen: set[int]) -> Any:
+    """A result on the host that shares no memory with an input, a constant or another result."""
+    if type(value) is np.ndarray and value.base is None and id(value) not in seen:
+        seen.add(id(value))
+        return value
+    if isinstance(value, list):
+        return [owned(executor, item, {id(item)}) for item in value]
+    if isinstance(value, DeviceArray):
+        return value.numpy()
+    return None if value is None else np.array(_host_array(executor, value), order="C")
+
+
+def on_the_device(executor: "Executor", value: Value) -> Any:
+    """The host makes tiny results and constants, so those are uploaded."""
+    if isinstance(value, list):
+        return [on_the_device(executor, item) for item in value]
+    if value is None or isinstance(value, DeviceArray):
+        return value
+    array = _host_array(executor, value)
+    return executor.device.arrays.join([array], array.shape)
+
+
+def _host_array(executor: "Executor", value: Any) -> Array:
+    return executor.array(value) if isinstance(value, Tensor) else on_host(value)
+
+
+class Targets:
+    """The arrays that a caller gives to be filled. It is a `runner.Launcher` that fills them."""
+
+    def __init__(self, into: Mapping[str, Array], asked: Request, inputs: Collection[Any]) -> None:
+        on_the_host = [name for name in asked.names if name not in asked.on_device]
+        if not isinstance(into, Mapping) or not into.keys() <= set(on_the_host):
+            raise InputError(f"into takes a dict of arrays whose keys are out of {on_the_host}")
+        for name, array in into.items():
+            if not isinstance(array, np.ndarray) or not array.flags.writeable:
+                raise InputError(f"into[{name!r}] must be a writable NumPy array")
+            if any(_overlaps(array, value) for value in inputs):
+                raise InputError(f"into[{name!r}] shares memory with an input")
+        for first, second in combinations(into, 2):
+            if _overlaps(into[first], into[second]):
+                raise InputError(f"into[{first!r}] shares memory with into[{second!r}]")
+        self.arrays = into
+        self._values = dict(zip(asked.names, asked.body.outputs, strict=True))
+
+    def __call__(
+        self, workspace: "Workspace", segment: Segment, extents: Extents, inputs: Sequence[Data]
+    ) -> Sequence[Data]:
+        shapes = dict(zip(segment.outputs, extents.output_shapes, strict=True))
+        targets: dict[Tensor, Array] = {}
+        for name, array in self.arrays.items():
+            result = segment.trace.results.get(self._values[name])
+            if isinstance(result, Tensor) and result in shapes:
+                self._check(name, shapes[result], result.dtype)
+                targets[result] = array
+        into = [targets.get(result) for result in segment.outputs]
+        return workspace.run(segment.program, extents, inputs, into)
+
+    def filled(self, executor: "Executor", name: str, value: Value) -> Array:
+        """The caller's array, after copying in a result that no dispatch wrote there."""
+        if value is None or isinstance(value, list):
+            raise InputError(f"output {name!r} is no tensor, so it cannot go into an array")
+        if value is not (target := self.arrays[name]):
+            array = _host_array(executor, value)
+            self._check(name, array.shape, array.dtype)
+            target[...] = array
+        return target
+
+    def _check(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        array = self.arrays[name]
+        if (array.shape, array.dtype) != (shape, dtype):
+            raise InputError(
+                f"output {name!r} is {dtype} of shape {shape}, "
+                f"but its array is {array.dtype} of shape {array.shape}"
+            )
+
+
+def _overlaps(array: Array, value: Any) -> bool:
+    if isinstance(value, list):
+        return any(_overlaps(array, item) for item in value)
+    return isinstance(value, np.ndarray) and np.shares_memory(array, value)
