@@ -57,7 +57,7 @@ def test_new_shapes_need_no_plan_and_no_pipeline(precision, built):
 def test_a_repeated_shape_is_not_recorded_again():
     feeds = [image(2, width) for width in (30, 25, 20)]
     session = compare(RECOGNISER, *feeds)
-    (runner,) = session._opened.executor._idle
+    (runner,) = session._executor._idle
     recorded = runner.workspace.recorded
     for feed in feeds:
         session.run(None, feed)

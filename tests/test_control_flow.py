@@ -93,6 +93,38 @@ def test_loop_ends_on_a_condition_from_the_device():
     compare(model, {"x": floats(200) * 1000}, {"x": floats(3)})
 
 
+def test_a_loop_without_a_condition_of_its_own_still_breaks():
+    model = parse("""
+        main (int64 count, float[2] x) => (float[2] y) {
+            y = Loop (count, "", x) <body = step (int64 i, bool go, float[2] old)
+                    => (bool again, float[2] new) {
+                last = Constant <value = int64 {2}> ()
+                again = Less (i, last)
+                new = Add (old, old)
+            }>
+        }""")
+    compare(model, {"count": integer(9), "x": floats(2)})
+
+
+def test_weights_dequantised_outside_a_loop_stay_in_8_bits():
+    quantised = (floats(256, 256) * 20).astype(np.int8)
+    model = parse(
+        """
+        main (int64 count, float[1, 256] x) => (float[1, 256] y) {
+            w = DequantizeLinear (quantised, scale)
+            y = Loop (count, "", x) <body = step (int64 i, bool go, float[1, 256] old)
+                    => (bool again, float[1, 256] new) {
+                again = Identity (go)
+                new = MatMul (old, w)
+            }>
+        }""",
+        quantised=quantised,
+        scale=np.float32(0.003),
+    )
+    session = compare(model, {"count": integer(4), "x": floats(1, 256)})
+    assert quantised.nbytes <= segments(session).weights.nbytes < 2 * quantised.nbytes
+
+
 def test_planning_does_not_grow_with_the_iterations():
     session = compare(parse(RECURRENCE), recurrence_feed(200, 70))
     assert segments(session).planned <= 2

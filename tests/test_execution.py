@@ -110,6 +110,17 @@ def test_an_input_that_the_host_reads_keeps_its_value_on_the_device():
     compare(model, *({"x": np.arange(70), "end": integer([end])} for end in ends))
 
 
+def test_a_size_from_a_long_input_that_a_kernel_reads_too():
+    model = parse("""
+        main (int64[60] x, int64[60] counts) => (int64[?] head, int64[60] sums) {
+            zero = Constant <value = int64[1] {0}> ()
+            end = Gather (counts, zero)
+            head = Slice (x, zero, end)
+            sums = Add (x, counts)
+        }""")
+    compare(model, *({"x": np.arange(60), "counts": np.arange(60) + n} for n in (1, 5)))
+
+
 def test_a_shape_that_the_device_computes():
     model = parse("""
         main (float[n] x) => (float[?] y) {

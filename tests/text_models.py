@@ -44,4 +44,4 @@ def compare(model, *feeds, precision=None):
 
 def segments(session):
     """The session's cache of plans and weights."""
-    return session._opened.executor.segments
+    return session._executor.segments

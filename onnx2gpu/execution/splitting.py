@@ -12,6 +12,9 @@ from onnx2gpu.importer.values import Value
 from onnx2gpu.model import Body, Node
 from onnx2gpu_runtime.errors import UnsupportedError
 
+MAX_PINNED = 8
+"""The most elements to pin by choice. A kernel that reads them takes each as a push constant."""
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -101,7 +104,7 @@ def _trace_until_stuck(tracer: Tracer, body: Body, start: int) -> tuple[int, dic
 
 
 def _is_small(value: Value) -> bool:
-    return isinstance(value, ARRAYS) and value.size <= MAX_SIZES
+    return isinstance(value, ARRAYS) and value.size <= MAX_PINNED
 
 
 def _small_sources(attempt: _Attempt) -> set[str]:
@@ -112,6 +115,9 @@ def _small_sources(attempt: _Attempt) -> set[str]:
         if name.startswith(MEASURED) and not isinstance(tensor, Input):
             continue  # it derives from data, which is the device's to work on
         sources = ancestry([tensor], lambda x: False)
-        if isinstance(tensor, Input) or all(hint(x.size) <= MAX_SIZES for x in sources):
-            found |= {names[places[x]] for x in sources if isinstance(x, Input)}
+        inputs = [x for x in sources if isinstance(x, Input)]
+        is_small = all(hint(x.size) <= MAX_SIZES for x in sources)
+        is_few = all(hint(x.size) <= MAX_PINNED for x in inputs)
+        if isinstance(tensor, Input) or (is_small and is_few):
+            found |= {names[places[x]] for x in inputs}
     return found
