@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
+from types import NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnx2gpu.execution.signature import on_host
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.importer.values import Data, Value
 from onnx2gpu.model import Body
-from onnx2gpu_runtime.arrays import DeviceArray
+from onnx2gpu_runtime.arrays import DeviceArray, Pages
 from onnx2gpu_runtime.errors import InputError
 from onnx2gpu_runtime.plan import Array, Extents
 
@@ -45,7 +46,8 @@ def request(
 
 def owned(executor: "Executor", value: Value, seen: set[int]) -> Any:
     """A result on the host that shares no memory with an input, a constant or another result."""
-    if type(value) is np.ndarray and value.base is None and id(value) not in seen:
+    is_whole = type(value) is np.ndarray and type(value.base) in (NoneType, Pages)
+    if is_whole and id(value) not in seen:
         seen.add(id(value))
         return value
     if isinstance(value, list):

@@ -8,6 +8,7 @@ from .vk import NULL, CData, ffi, lib
 API_VERSION = vk.version(1, 3)
 """The newest version that we use."""
 MINIMUM = "Vulkan 1.2 with 8- and 16-bit storage"
+HOST_IMPORT = "VK_EXT_external_memory_host"
 
 _MATRIX = "VK_KHR_cooperative_matrix"
 _BFLOAT16 = "VK_KHR_shader_bfloat16"
@@ -55,8 +56,15 @@ class Adapter:
         if not self.usable:
             return
 
-        self.queue_family = compute[0]
-        self.timestamp_bits: int = families[compute[0]].timestampValidBits
+        # A queue without graphics starts its work a little sooner.
+        self.queue_family = min(
+            compute,
+            key=lambda i: (
+                not families[i].timestampValidBits,
+                families[i].queueFlags & lib.VK_QUEUE_GRAPHICS_BIT,
+            ),
+        )
+        self.timestamp_bits: int = families[self.queue_family].timestampValidBits
         self.has_1_3: bool = self.properties.apiVersion >= API_VERSION
         extensions = vk.listing(
             lib.vkEnumerateDeviceExtensionProperties, raw, NULL, item="VkExtensionProperties"
@@ -95,7 +103,7 @@ class Adapter:
         request, switches = self._feature_chain()
         for name, switch in switches.items():
             switch[0] = name in self.features
-        wanted = {_PORTABILITY}
+        wanted = {_PORTABILITY, HOST_IMPORT}
         wanted.update(extension for extension, known in self._optional().items() if known)
         extensions = sorted(wanted & self.extensions)
         queue = vk.struct(

@@ -1,6 +1,7 @@
 """Tensors that stay on a device. This module imports without a Vulkan loader."""
 
 import math
+import mmap
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -10,6 +11,10 @@ from .plan import Array
 
 if TYPE_CHECKING:
     from .array_pool import ArrayPool, Slot
+
+
+class Pages(mmap.mmap):
+    """The `base` of an output that the device wrote in place. No other array has that base."""
 
 
 class DeviceArray:

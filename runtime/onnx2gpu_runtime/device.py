@@ -11,6 +11,7 @@ from .array_pool import ArrayPool
 from .context import FORKED, Context
 from .discovery import DeviceInfo
 from .errors import DeviceError
+from .host_pages import can_import
 from .matrix_check import matrices_work
 from .memory import Allocator
 from .pipelines import Pipelines
@@ -35,6 +36,8 @@ class Device:
         self.allocator = Allocator(self.context)
         self.transfers = Transfers(self.context, self.allocator)
         self.arrays = ArrayPool(self.context, self.allocator, self.transfers)
+        self.imports_pages = can_import(adapter)
+        """Whether it can copy outputs straight into the arrays that callers get."""
         self.pipelines = Pipelines(self.context, self.identity)
         if info.capabilities.matrix and not matrices_work(
             self.context, self.allocator, info.capabilities, self.identity

@@ -1,8 +1,11 @@
 """Work that the host spreads over threads."""
 
+import functools
 import os
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import TypeVar
 
 import numpy as np
@@ -10,11 +13,13 @@ import numpy as np
 from .plan import Array
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-LARGE_BYTES = 2 << 20
+LARGE_BYTES = 1500 << 10
 """From this size on, threads save a copy more time than waking them costs."""
 _PIECE_BYTES = LARGE_BYTES // 2
-_COPY_THREADS = min(CORES, 8)
-_copiers = ThreadPoolExecutor(_COPY_THREADS, "onnx2gpu-copy")
+_COPY_THREADS = min(CORES, 4)
+"""Four fill the bus, and more are slower."""
+_HEAD_START_BYTES = 384 << 10
+"""What the caller copies while the others wake, so that it need not sleep at the end."""
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -30,23 +35,66 @@ def in_parallel(
 
 def copy(target: Array, source: Array) -> None:
     """Copy between arrays of one shape, on several threads if they are large."""
-    pieces = min(_COPY_THREADS, source.nbytes // _PIECE_BYTES)
-    if pieces < 2:
+    helpers = min(_COPY_THREADS, source.nbytes // _PIECE_BYTES) - 1
+    if helpers < 1:
         target[...] = source
         return
     if source.flags.c_contiguous and target.flags.c_contiguous:
         target, source = target.reshape(-1), source.reshape(-1)
     while len(source) == 1:
         target, source = target[0], source[0]
-    step = -(-len(source) // pieces)
-    jobs = []
+    end = len(source)
+    step = end * (source.nbytes - _HEAD_START_BYTES) // (source.nbytes * (helpers + 1))
+    handed: list[_Piece] = []
     try:
-        for start in range(step, len(source), step):
-            piece = slice(start, start + step)
-            jobs.append(_copiers.submit(np.copyto, target[piece], source[piece]))
-        target[:step] = source[:step]
-        for job in jobs:
-            job.result()
+        for inbox in _inboxes()[:helpers]:
+            piece = _Piece(target[end - step : end], source[end - step : end])
+            inbox.put(piece)
+            handed.append(piece)
+            end -= step
+        target[:end] = source[:end]
+        for piece in handed:
+            piece.wait()
     except BaseException:
-        wait(jobs)  # No thread may go on writing once the caller has moved on.
+        for piece in handed:  # No thread may go on writing once the caller has moved on.
+            piece.wait()
         raise
+    for piece in handed:
+        if piece.error:
+            raise piece.error
+
+
+class _Piece:
+    """Part of a copy. A future would take as long to hand over as half a megabyte to copy."""
+
+    def __init__(self, target: Array, source: Array) -> None:
+        self._arrays = target, source
+        self._pending = threading.Lock()
+        self._pending.acquire()
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            np.copyto(*self._arrays, casting="unsafe")
+        except Exception as error:
+            self.error = error
+        del self._arrays
+        self._pending.release()
+
+    def wait(self) -> None:
+        with self._pending:
+            pass
+
+
+@functools.cache
+def _inboxes() -> list[SimpleQueue[_Piece]]:
+    """One for each helping thread, so that they all wake at once."""
+    inboxes = [SimpleQueue[_Piece]() for _ in range(_COPY_THREADS - 1)]
+    for inbox in inboxes:
+        threading.Thread(target=_serve, args=[inbox], name="onnx2gpu-copy", daemon=True).start()
+    return inboxes
+
+
+def _serve(inbox: SimpleQueue[_Piece]) -> None:
+    while True:
+        inbox.get().run()

@@ -73,16 +73,17 @@ class Launch:
             if any(words.get(binding.buffer, ()))
         }
 
-    def record(self, commands: Commands) -> None:
+    def record(self, commands: Commands, lent: Mapping[int, Region]) -> None:
+        """`lent` holds, by buffer, the outputs that go elsewhere than to `outputs`."""
         self.record_uploads(commands)
         self.record_dispatches(commands)
         if Area.OUTPUTS in self._blocks:
             commands.barrier(SHADERS_TO_COPIES)
-            self._record_copies(commands, Area.READBACK, Area.OUTPUTS)
+            self._record_copies(commands, {**self._regions(Area.READBACK), **lent}, Area.OUTPUTS)
 
     def record_uploads(self, commands: Commands) -> None:
         if Area.STAGING in self._blocks:
-            self._record_copies(commands, Area.INPUTS, Area.STAGING)
+            self._record_copies(commands, self._regions(Area.INPUTS), Area.STAGING)
             commands.barrier(COPIES_TO_SHADERS)
 
     def record_dispatches(
@@ -115,8 +116,9 @@ class Launch:
             if after_each:
                 after_each()
 
-    def _record_copies(self, commands: Commands, target: Area, source: Area) -> None:
-        targets = self._regions(target)
+    def _record_copies(
+        self, commands: Commands, targets: Mapping[int, Region], source: Area
+    ) -> None:
         for index, region in self._regions(source).items():
             commands.copy(targets[index], region, self._extents.nbytes[index])
 

@@ -45,6 +45,11 @@ class Program:
         self.device_outputs = [
             index for index in plan.outputs if plan.buffers[index].role is Role.DEVICE_OUTPUT
         ]
+        self.host_outputs = [
+            (position, index)
+            for position, index in enumerate(plan.outputs)
+            if plan.buffers[index].role is Role.OUTPUT
+        ]
         self.read_buffers = {
             binding.buffer
             for dispatch in plan.dispatches

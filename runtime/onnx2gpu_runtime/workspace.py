@@ -1,4 +1,4 @@
-"""Runs programs: a repeated call is one copy in, one submission and one copy out."""
+"""Runs programs: a repeated call is one copy in, one submission and at most one copy out."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import host, profiler
+from . import host, lending, profiler
 from .areas import Areas, Arrangement
 from .arrays import DeviceArray
 from .commands import Commands, Stream
@@ -15,6 +15,7 @@ from .device import Device
 from .errors import Error, InputError
 from .host import LARGE_BYTES
 from .launch import Launch
+from .lending import Lender, Loan
 from .plan import Array, Extents, Reported, Role
 from .program import Program
 
@@ -40,6 +41,7 @@ class Workspace:
         self._stream: Stream | None = Stream(device.context)
         self._lock = device.context.user_lock()
         self._areas = Areas(device)
+        self._lender = Lender(device)
         self._recordings = OrderedDict[tuple[object, ...], _Recording]()
         self._status_unknown = False
         self.recorded = 0
@@ -71,9 +73,17 @@ class Workspace:
             arrays = self._new_arrays(program, extents) if program.device_outputs else {}
             for array in arrays.values():
                 key += (array.slot.serial,)
+            loans: dict[int, Loan] = {}
+            for position, index in program.host_outputs:
+                nbytes = extents.nbytes[index]
+                if nbytes >= lending.SMALLEST_BYTES and (into is None or into[position] is None):
+                    shape = extents.output_shapes[position]
+                    if loan := self._lender.lend(program, index, nbytes, shape):
+                        loans[position] = loan
+                        key += (("lent", loan.serial),)
             recording = self._recordings.get(key)
             if recording is None:
-                recording = self._record(stream, key, program, extents, inputs, arrays)
+                recording = self._record(stream, key, program, extents, inputs, arrays, loans)
             else:
                 self._recordings.move_to_end(key)
             launch, commands = recording
@@ -89,6 +99,8 @@ class Workspace:
             for position, view in enumerate(launch.outputs):
                 if view is None:
                     results.append(arrays[program.plan.outputs[position]])
+                elif position in loans:
+                    results.append(loans[position].array)
                 elif into is None and view.nbytes < LARGE_BYTES:
                     results.append(view.copy())
                 else:
@@ -117,6 +129,7 @@ class Workspace:
             self._stream = None
             self._recordings = OrderedDict()
             self._areas = Areas(self._device)
+            self._lender = Lender(self._device)
 
     def _recover(self) -> Stream:
         """Check that a call can be made, and tidy up after one that reported or was cut short."""
@@ -146,11 +159,13 @@ class Workspace:
         extents: Extents,
         inputs: Sequence[Tensor],
         outputs: dict[int, DeviceArray],
+        loans: dict[int, Loan],
     ) -> _Recording:
         self._forget(stream, keep=MAX_RECORDINGS - 1)
         launch = self._bind(stream, program, extents, inputs, outputs)
+        lent = {program.plan.outputs[position]: loan.region for position, loan in loans.items()}
         with stream.record() as commands:
-            launch.record(commands)
+            launch.record(commands, lent)
         recording = self._recordings[key] = _Recording(launch, commands)
         self.recorded += 1
         return recording
