@@ -50,3 +50,10 @@ def test_refusals():
     check_refused(node("DFT", normal(1, 4, 1), 1 << 40), "past the limit")
     check_refused(node("DFT", normal(1, 4, 2), onesided=1), "needs a real signal")
     check_refused(node("STFT", normal(1, 4, 1), 0, None, 2), "steps of 0")
+
+
+def test_a_negative_mean_has_the_phase_of_plus_pi():
+    """The test on the imaginary part is the one that PyTorch exports for atan2."""
+    spectrum = node("STFT", np.full((1, 40, 1), -0.03, np.float32), 5, None, 20)
+    imaginary = node("Gather", node("Gather", spectrum, 0, axis=2), 1, axis=2)
+    check(node("Greater", imaginary, 0.0))

@@ -68,6 +68,8 @@ def dft(
         if onesided and x.shape[-1] == 2:
             raise ModelError("a one-sided transform needs a real signal")
         result = _transform(signal, length, half if onesided else length, -1)
+        if x.shape[-1] == 1 and length.bit_count() > 1:
+            result = _above_branch_cut(result)
     elif onesided:
         # Each bin that has a mirror image stands for both, whose imaginary parts cancel.
         copies = 1 + (2 * np.arange(int(signal.shape[-2])) % length != 0)
@@ -130,6 +132,18 @@ def mel_weight_matrix(
     falling = (right - bins) / maximum(right - peak, 1)
     weights = where(equal(bins, peak), 1, maximum(where(bins < peak, rising, falling), 0))
     return cast(weights, element_type(output_datatype))
+
+
+def _above_branch_cut(spectrum: Tensor) -> Tensor:
+    """Give the first bin of a real signal the least normal imaginary part instead of zero.
+
+    PyTorch exports atan2 in a form that gives -pi for a zero where PyTorch itself gives pi, and
+    vocoders feed that phase to their networks. In ONNX Runtime, rounding errors lift the bin off
+    zero unless the length is a power of two, and exported models have come to rely on that.
+    """
+    nudge = np.zeros((int(spectrum.shape[-2]), 2))
+    nudge[0, 1] = np.finfo(np.float32).smallest_normal
+    return spectrum + constant(nudge, spectrum.dtype)
 
 
 def _integer(x: Tensor) -> int:
