@@ -114,7 +114,8 @@ class SegmentCache:
             body, start, self.last_uses(body), values, self.constant, self._habits, variants.pinned
         )
         variants.pinned = trace.signature.pinned
-        trace.signature.seal(guard_volume=is_main or len(variants.segments) < MAX_SIZED_VARIANTS)
+        guard_volume = is_main or len(variants.segments) < MAX_SIZED_VARIANTS
+        trace.signature.seal(guard_volume, is_first=start == 0)
         for name, result in trace.results.items():
             if isinstance(result, Tensor):
                 # Labels outlive this trace, and formulas of different traces cannot be compared.

@@ -68,11 +68,11 @@ class Signature:
             self._forms.append(self._form(name, self._values[name]))
         return self._tensors[name]
 
-    def seal(self, guard_volume: bool) -> None:
+    def seal(self, guard_volume: bool, is_first: bool) -> None:
         """Let go of the values once tracing is over, and keep the plan to inputs of their size."""
         self._values = {}
         if guard_volume:
-            volume, least = product(self._lengths.values()), 1
+            volume, least = self._volume(is_first), 1
             while least * VOLUME_STEP <= hint(volume):
                 least *= VOLUME_STEP
             _guard(least <= volume < least * VOLUME_STEP)
@@ -100,6 +100,14 @@ class Signature:
             if isinstance(value, ARRAYS):
                 symbols += _numbers(value) if name in self.pinned else value.shape
         return symbols
+
+    def _volume(self, is_first: bool) -> Size:
+        """Later segments take a length in many guises, whose product would change too fast."""
+        if is_first:
+            return product(self._lengths.values())
+        shapes = (x.shape for x in self.places if isinstance(x, Input))
+        largest = max(shapes, key=lambda shape: hint(product(shape)), default=())
+        return product(length for length in largest if not isinstance(length, int))
 
     def _form(self, name: str, value: Value) -> object:
         """What must be the same as it was when tracing."""

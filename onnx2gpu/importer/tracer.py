@@ -103,7 +103,8 @@ class Tracer:
         if "call" in operator.keywords:
             options["call"] = self[CALL_COUNTER]
         if operator.measure:
-            name = MEASURED + node.outputs[0]
+            # Exporters repeat a node for each use of a mask, and one round trip serves them all.
+            name = MEASURED + repr((node.operator, node.inputs, node.attributes))
             try:
                 inputs[name] = self[name]
             except KeyError:

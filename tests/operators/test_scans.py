@@ -108,6 +108,12 @@ def test_one_plan_serves_other_counts():
     assert segments(session).planned == planned
 
 
+def test_a_repeated_node_is_measured_once():
+    mask = booleans(100)
+    session = check(*(node("NonZero", mask) for _ in range(3)))
+    assert segments(session).planned == 2
+
+
 @pytest.mark.parametrize(
     ("result", "message"),
     [
