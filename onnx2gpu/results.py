@@ -34,7 +34,7 @@ def request(
     model = executor.model
     values = dict(zip((port.name for port in model.outputs), model.body.outputs, strict=True))
     if names and (isinstance(names, str) or not values.keys() >= set(names)):
-        raise InputError(f"cannot compute {names!r}: the model's outputs are {list(values)}")
+        raise InputError(f"the model's outputs are {list(values)}, not {names!r}")
     names = tuple(names or (port.name for port in model.outputs))
     kept = frozenset((names if on_device else ()) if isinstance(on_device, bool) else on_device)
     if isinstance(on_device, str) or not kept <= set(names):

@@ -47,7 +47,7 @@ def described(port: Port) -> ValueInfo:
     return ValueInfo(port.name, list(port.shape or ()), name)
 
 
-def _hashable(names: Collection[str] | bool | None) -> object:
+def _hashable(names: Collection[str] | bool | None) -> Any:
     if names is None or names is False or names is True or type(names) is str:
         return names
     return tuple(names)
@@ -116,7 +116,7 @@ class Session:
         executor = self._executor
         key = _hashable(output_names), _hashable(on_device)
         if (asked := self._requests.get(key)) is None:
-            asked = self._requests[key] = request(executor, output_names, on_device)
+            asked = self._requests[key] = request(executor, *key)
         feed, overridden = self._checked(input_feed)
         seen = set(map(id, feed.values()))
         if into is None and not asked.on_device:

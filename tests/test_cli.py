@@ -229,6 +229,18 @@ def test_verify_passes_and_names_the_first_wrong_node(monkeypatch):
     assert failed["first_difference"] == {"node": "depthwise_swish", "operator": "HardSwish"}
 
 
+def test_verify_reports_even_if_the_search_fails():
+    text = """g (float[n] a) => (float[n] y) {
+        noise = RandomUniformLike(a)
+        narrow = Cast<to = 16>(noise)
+        y = Cast<to = 1>(narrow)
+    }"""
+    onnx.save(parse_model(HEADER + text), "noisy.onnx")
+    result = cli("verify", "noisy.onnx", "-i", "a.npy", status=1)
+    assert "Failed: not within" in result.stdout
+    assert "Cannot tell where" in result.stderr  # ONNX Runtime cannot return bfloat16.
+
+
 def test_verify_refuses_a_converted_model():
     cli("convert", "pair.onnx")
     assert "verify the ONNX model" in cli("verify", "pair.bin", status=1).stderr

@@ -25,9 +25,17 @@ def execute(
     ort.install(device, precision, tune or None)
     sys.argv = [program, *arguments]
     sys.path.insert(0, str(Path.cwd() if is_module else Path(program).resolve().parent))
-    if not is_module:
-        runpy.run_path(program, run_name="__main__")
-    elif (package := program.partition(".")[0]) and importlib.util.find_spec(package):
+    if is_module:
+        _check_module(program)
         runpy.run_module(program, run_name="__main__", alter_sys=True)
     else:
-        raise InputError(f"there is no module {program!r}")
+        runpy.run_path(program, run_name="__main__")
+
+
+def _check_module(name: str) -> None:
+    try:
+        found = importlib.util.find_spec(name)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"cannot run the module {name!r}: {error}") from error
+    if not found:
+        raise InputError(f"there is no module {name!r}")

@@ -1,9 +1,10 @@
 """`onnx2gpu verify`."""
 
+import logging
 import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,8 @@ from onnx2gpu.formats import HEAD_LENGTH, is_safetensors
 from onnx2gpu.model import Precision
 from onnx2gpu.session import Session
 from onnx2gpu_runtime.errors import Error, InputError
+
+logger = logging.getLogger("onnx2gpu")
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
 _ONLY_FATAL = 4
@@ -63,7 +66,7 @@ def verify(
             _declare_outputs(cut, wanted)
             return difference(open_session(cut).run(None, feed), wanted) > limit
 
-        node = Bisection(onnx.load(model)).first_wrong(wrong[0], is_wrong) if wrong else None
+        first = _first_difference(model, wrong[0], is_wrong) if wrong else None
 
     report = {
         "passed": not wrong,
@@ -73,12 +76,22 @@ def verify(
         "shapes": feed_shapes(feed),
         "tolerance": limit,
         "errors": {name: None if math.isinf(error) else error for name, error in errors.items()},
-        "first_difference": node
-        and {"node": node.name or node.output[0], "operator": node.op_type},
+        "first_difference": first,
     }
     (print_json if as_json else _print_report)(report)
     if wrong:
         sys.exit(1)
+
+
+def _first_difference(
+    model: Path, output: str, is_wrong: Callable[[onnx.ModelProto], bool]
+) -> dict[str, str] | None:
+    try:
+        node = Bisection(onnx.load(model, "protobuf")).first_wrong(output, is_wrong)
+    except (Error, onnx.checker.ValidationError) as error:
+        logger.warning("Cannot tell where the difference begins: %s", error)
+        return None
+    return {"node": node.name or node.output[0], "operator": node.op_type} if node else None
 
 
 def reference(model: Path | onnx.ModelProto, feed: Mapping[str, Any]) -> list[Any]:
