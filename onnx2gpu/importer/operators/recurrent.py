@@ -250,7 +250,7 @@ def gru(
         phases = [Phase(0, range(3), (0,), all_at_once)]
         return layer.run([*sums[:2], biases[2]], [first, biases[5]], phases)[:2]
     phases = [Phase(0, range(2), (1, 2), until_reset), Phase(2, range(2, 3), (0,), after_reset)]
-    unused = layer.initial("", None)
+    unused = full((), 0, first.dtype)
     return layer.run(sums, [first, unused, unused], phases)[:2]
 
 

@@ -11,7 +11,7 @@ from onnx2gpu.graph.reduction import reduce
 from onnx2gpu.graph.scattering import NOBODY, last_writer
 from onnx2gpu.graph.sizes import product, same
 from onnx2gpu.graph.tensor import Tensor, apply, cast, dimensions, full, maximum, minimum, where
-from onnx2gpu.importer.operators.arguments import check_rank, scalar, widened
+from onnx2gpu.importer.operators.arguments import scalar, widened
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
 
@@ -76,7 +76,6 @@ def nonzero(count: Tensor, x: Tensor) -> Tensor:
 
 
 def _count_selected(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    check_rank(x, 0 if axis is None else 1)
     if condition.rank != 1:
         raise ModelError(f"the condition must have one axis, not {list(condition.shape)}")
     return _count_nonzero(condition)

@@ -113,7 +113,6 @@ def _write_updates(job: Job, node: Recurrence, phase: Phase, *position: Size) ->
 def _sharing(job: Job, node: Recurrence) -> Sharing:
     capabilities = job.capabilities
     _, directions, batch, _, units = map(hint, node.shape)
-    units = int(node.shape[-1])
     gates = max(len(phase.gates) for phase in node.phases)
     columns = ceil_div(units, LANES)
     is_resident = hint(node.inputs[1].size) // directions <= RESIDENT_WEIGHTS * len(node.phases)

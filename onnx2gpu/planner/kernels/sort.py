@@ -19,8 +19,9 @@ from onnx2gpu_runtime.plan import Role
 
 BLOCK = 1024
 """Entries that a workgroup sorts. They fill the least shared memory that a device may have."""
-WAYS = 16
-"""Runs that one dispatch merges into one."""
+MANY_WAYS, FEW_WAYS = 16, 4
+"""Runs that one dispatch merges into one. Many save dispatches, and few save searches."""
+FEW_ENTRIES = 50_000
 MERGE_THREADS = 128
 
 
@@ -83,18 +84,20 @@ def build(job: Job) -> None:
     job.emit("sort", groups, threads, runs=runs, entries=entries)
 
     while not runs.is_final:
-        merged = Runs(keys, runs.wanted, runs.span * WAYS)
+        slots = runs.rows * runs.count * runs.kept
+        ways = MANY_WAYS if hint(slots) <= FEW_ENTRIES else FEW_WAYS
+        merged = Runs(keys, runs.wanted, runs.span * ways)
         entry = Load(UINT32, storage, storage.address(runs.word), ())
         load = Function(job.source, "load_entry", ["row", "run", "rank"], runs.word[-1], runs.words)
         load.returns(entry)
         storage = _write_store(job, merged)
         job.emit(
             "merge",
-            ceil_div(runs.rows * runs.count * runs.kept, MERGE_THREADS),
+            ceil_div(slots, MERGE_THREADS),
             MERGE_THREADS,
             runs=runs,
             merged=merged,
-            ways=min(WAYS, runs.count) if isinstance(runs.count, int) else WAYS,
+            ways=min(ways, runs.count) if isinstance(runs.count, int) else ways,
         )
         runs = merged
 
