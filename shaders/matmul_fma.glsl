@@ -1,4 +1,11 @@
 // The product's teams as single threads, whose fragments are four neighbouring results.
+//
+// In each step the workgroup moves a slice of both operands from registers to shared memory,
+// asks for the next, and multiplies. With two buffers a step needs one barrier and not two.
+
+const int BUFFERS = {{ tile.buffers }};
+const int SLICE_VECTORS = TILE.z / LANES;
+const int OPERAND_STRIDE = {{ tile.operand_stride }};
 
 T sums[FRAGMENTS.x][FRAGMENTS.y][4];
 
@@ -15,12 +22,44 @@ void stage_vector(int index, T values[4]) {
     staged[index] = words;
 }
 
-void clear_sums() {
-    [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
-        [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) sums[i][j] = T[4](T(0), T(0), T(0), T(0));
+{% for name, operand in operands.items() %}
+{% set extent = tile.rows if name == "a" else tile.columns %}
+{% set slots = extent * tile.depth // engine.lanes %}
+{% set loads = (slots + threads - 1) // threads %}
+Words_load_{{ name }} fetched_{{ name }}[{{ loads }}];
+
+// The row and the vector of the slice that a thread moves. Spare threads repeat the last one.
+ivec2 slot_{{ name }}(int i) {
+    int slot = min(i * THREADS + THREAD, {{ slots - 1 }});
+{% if operand.scattered %}
+    // Elements along K lie apart, so neighbouring threads take neighbouring rows.
+    return ivec2(remainder(slot, {{ extent }}), quotient(slot, {{ extent }}));
+{% else %}
+    return ivec2(quotient(slot, SLICE_VECTORS), remainder(slot, SLICE_VECTORS));
+{% endif %}
+}
+
+// Rows past the end repeat the last one, and their results are never stored.
+int row_{{ name }}(ivec2 corner, ivec2 slot) {
+    return min({{ "corner.x + slot.x, ROWS" if name == "a" else "corner.y + column_of(slot.x), COLUMNS" }} - 1);
+}
+
+void fetch_{{ name }}(int item, ivec2 corner, int step) {
+    [[unroll]] for (int i = 0; i < {{ loads }}; i++) {
+        ivec2 slot = slot_{{ name }}(i);
+        fetched_{{ name }}[i] = prefetch_load_{{ name }}(item, row_{{ name }}(corner, slot), step, slot.y, 0);
     }
 }
 
+void stage_{{ name }}(int item, ivec2 corner, int step, int start) {
+    [[unroll]] for (int i = 0; i < {{ loads }}; i++) {
+        ivec2 slot = slot_{{ name }}(i);
+        T values[LANES] = load_{{ name }}(item, row_{{ name }}(corner, slot), step, slot.y, 0, fetched_{{ name }}[i]);
+        if (i * THREADS + THREAD < {{ slots }}) stage_vector(start + slot.x * OPERAND_STRIDE + slot.y, values);
+    }
+}
+
+{% endfor %}
 void add_products(inout T sum, uvec4 a, uvec4 b) {
     [[unroll]] for (int k = 0; k < 4; k++) sum += from_bits_{{ type }}32(a[k]) * from_bits_{{ type }}32(b[k]);
 }
@@ -40,6 +79,30 @@ void multiply(ivec3 team, int a_start, int b_start) {
             }
         }
     }
+}
+
+void multiply_steps(int item, ivec2 corner, ivec3 team, int first, int end) {
+    [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
+        [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) sums[i][j] = T[4](T(0), T(0), T(0), T(0));
+    }
+    fetch_a(item, corner, first);
+    fetch_b(item, corner, first);
+    [[dont_unroll]] for (int step = first; step < end; step++) {
+        int a_start = remainder(step - first, BUFFERS) * (TILE.x + TILE.y) * OPERAND_STRIDE;
+        int b_start = a_start + TILE.x * OPERAND_STRIDE;
+        stage_a(item, corner, step, a_start);
+        stage_b(item, corner, step, b_start);
+{% if refetches %}
+        // At the end the last slice is fetched again: a branch would keep drivers from moving
+        // the address arithmetic out of the loop.
+        fetch_a(item, corner, min(step + 1, end - 1));
+        fetch_b(item, corner, min(step + 1, end - 1));
+{% endif %}
+        barrier();
+        multiply(team, a_start, b_start);
+        if (BUFFERS == 1) barrier();
+    }
+    if (BUFFERS > 1) barrier();
 }
 
 void stage_sums(ivec3 team, int pass) {

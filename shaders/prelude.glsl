@@ -4,7 +4,9 @@
 #extension GL_EXT_shader_8bit_storage : require
 #extension GL_EXT_shader_16bit_storage : require
 {% if "int64_t" in types or "uint64_t" in types %}
+{% if capabilities.int64 %}
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+{% endif %}
 #define HAS_INT64
 {% endif %}
 {% if "double" in types %}
@@ -22,6 +24,9 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 {% if matrix_type == "bfloat16_t" %}
 #extension GL_EXT_bfloat16 : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int16 : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int32 : require
+#extension GL_EXT_spirv_intrinsics : require
 {% endif %}
 {% endif %}
 
@@ -52,6 +57,9 @@ layout(push_constant) uniform Constants {
 
 {% include "bits.glsl" %}
 {% include "math.glsl" %}
+{% if "int64_t" in types or "uint64_t" in types %}
+{% include "int64.glsl" %}
+{% endif %}
 {% if "double" in types %}
 {% include "math_float64.glsl" %}
 {% endif %}
@@ -67,5 +75,8 @@ void main() {
     run();
 {% if status %}
     report_overflow();
+{% if capabilities.max_loop_iterations %}
+    report_cut_loops();
+{% endif %}
 {% endif %}
 }

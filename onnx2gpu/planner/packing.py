@@ -1,7 +1,8 @@
 """How a tensor lies in memory."""
 
 import operator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,17 @@ import numpy as np
 from onnx2gpu.graph.dtypes import FLOAT16, DType
 from onnx2gpu.graph.half import survives_half
 from onnx2gpu.graph.movement import Position, flatten_position, replaced
-from onnx2gpu.graph.sizes import Call, Expr, Shape, Size, hint, product, round_up, terms_of
+from onnx2gpu.graph.sizes import (
+    Call,
+    Expr,
+    Shape,
+    Size,
+    ceil_div,
+    hint,
+    product,
+    round_up,
+    terms_of,
+)
 from onnx2gpu.graph.tensor import Constant, digest
 from onnx2gpu_runtime.plan import GRANULE, Array, Role, Weight
 
@@ -97,16 +108,48 @@ class NeedsFloat32(Exception):
 
 def weight_storage(x: Constant, dtype: DType, layout: Layout, node: str) -> Storage:
     shape = tuple(map(int, layout.padded(x.shape)))
+    order = layout.order(x.rank)
 
     def pack() -> Array:
-        array = x.load()
-        if dtype == FLOAT16 and x.dtype != FLOAT16 and not survives_half(array):
-            raise NeedsFloat32(node)
-        order = layout.order(x.rank)
+        array = _loaded_for(x, dtype, node)
         packed = np.zeros([shape[axis] for axis in order], dtype)
         packed[tuple(slice(array.shape[axis]) for axis in order)] = array.transpose(order)
         return packed
 
-    nbytes = int(Storage(Role.WEIGHT, dtype, x.shape, layout).nbytes)
-    key = digest(x.key, dtype.name, layout.order(x.rank), shape)
-    return Storage(Role.WEIGHT, dtype, x.shape, layout, Weight(key, nbytes, pack))
+    return _weight(Storage(Role.WEIGHT, dtype, x.shape, layout), (x.key, order, shape), pack)
+
+
+def sliced_weight_storage(x: Constant, dtype: DType, depth: int, parts: int, node: str) -> Storage:
+    """Store [..., N, K] as [..., slices, parts, N, depth], which fragments load contiguously.
+
+    Each part is what rounding to `dtype` has left over from those before it.
+    """
+    *batch, columns, length = map(int, x.shape)
+    slices = ceil_div(length, depth)
+
+    def pack() -> Array:
+        rest = _loaded_for(x, dtype, node)
+        if length % depth:
+            rest = np.pad(rest, [*[(0, 0)] * (x.rank - 1), (0, -length % depth)])
+        rest = rest.reshape(*batch, columns, slices, depth).swapaxes(-2, -3)
+        packed = np.empty((*batch, slices, parts, columns, depth), dtype)
+        for part in range(parts):
+            with np.errstate(invalid="ignore"):
+                rest = rest - packed[..., part - 1, :, :] if part else rest
+            packed[..., part, :, :] = rest
+        return packed
+
+    shape = (*batch, slices, parts, columns, depth)
+    return _weight(Storage(Role.WEIGHT, dtype, shape), (x.key, shape), pack)
+
+
+def _loaded_for(x: Constant, dtype: DType, node: str) -> Array:
+    array = x.load()
+    if dtype == FLOAT16 and x.dtype != FLOAT16 and not survives_half(array):
+        raise NeedsFloat32(node)
+    return array
+
+
+def _weight(storage: Storage, contents: object, pack: Callable[[], Array]) -> Storage:
+    key = digest(contents, storage.dtype.name)
+    return replace(storage, weight=Weight(key, int(storage.nbytes), pack))

@@ -1,69 +1,99 @@
 """Tries a device's cooperative matrices on a known product, as advertising them proves nothing."""
 
+import logging
+from dataclasses import replace
+
 import numpy as np
 
 from . import cache
-from .capabilities import Capabilities
+from .capabilities import Capabilities, FragmentLayout, MatrixUnit
 from .commands import Stream
 from .context import Context
 from .descriptors import Descriptors
 from .errors import DeviceError
+from .fragments import layout_probe, read_layouts
 from .memory import Allocator, Place
 from .pipelines import Pipelines
-from .plan import Binding, Dispatch, Plan, Shader
+from .plan import Array, Binding, Dispatch, Plan, Shader
 from .vk import NULL, lib
 
 SOURCE = """#version 460
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#extension GL_EXT_shader_16bit_storage : require
+#extension {extension} : require
 layout(local_size_x = {threads}) in;
 
 const uint SIDE = {side};
+const uint ROW_VECTORS = SIDE / 8;
 const int ROWS = gl_CooperativeMatrixLayoutRowMajor;
 layout(binding = 0) buffer Matrices {{
-    float16_t left[SIDE * SIDE];
-    float16_t right[SIDE * SIDE];
+    uvec4 left[SIDE * ROW_VECTORS];
+    uvec4 right[SIDE * ROW_VECTORS];
     float total[SIDE * SIDE];
 }};
 
 void main() {{
-    coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA> a;
-    coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB> b;
+    coopmat<{operand}_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA> a;
+    coopmat<{operand}_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB> b;
     coopmat<float, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseAccumulator> c;
-    coopMatLoad(a, left, 0, SIDE, ROWS);
-    coopMatLoad(b, right, 0, SIDE, ROWS);
+    coopMatLoad(a, left, 0, ROW_VECTORS, ROWS);
+    coopMatLoad(b, right, 0, ROW_VECTORS, ROWS);
     coopMatLoad(c, total, 0, SIDE, ROWS);
     c = coopMatMulAdd(a, b, c);
     coopMatStore(c, total, 0, SIDE, ROWS);
 }}
 """
+_EXTENSIONS = {
+    "float16": "GL_EXT_shader_explicit_arithmetic_types_float16",
+    "bfloat16": "GL_EXT_bfloat16",
+}
+_log = logging.getLogger("onnx2gpu")
 
 
-def matrices_work(
+def proven_matrices(
     context: Context, allocator: Allocator, capabilities: Capabilities, identity: str
-) -> bool:
-    """A pass is remembered for the device and its driver."""
-    assert capabilities.matrix
-    side, threads = capabilities.matrix.rows, capabilities.subgroup_size
-    shader = Shader(SOURCE.format(side=side, threads=threads), 1, threads)
-    key = f"{identity}\n{shader.source}"
-    if cache.read("checks", key):
-        return True
+) -> MatrixUnit | None:
+    """As much of the advertised unit as works. A pass is remembered for the device and driver."""
+    unit, threads = capabilities.matrix, capabilities.subgroup_size
+    if unit is None or threads is None:
+        return None
 
-    # Integers make the result exact, and these sums would not fit in half precision.
-    left, right, start = (np.arange(3 * side * side) * 37 % 251).reshape(3, side, side)
-    contents = left.astype("f2").tobytes() + right.astype("f2").tobytes()
-    try:
-        result = _run(context, allocator, identity, shader, contents + start.astype("f4").tobytes())
-    except DeviceError:
-        context.ensure_ready()  # Only a device that is still alive can go on without them.
-        return False
-    if result != contents + (left @ right + start).astype("f4").tobytes():
-        return False
-    cache.write("checks", key, b"passed")
-    return True
+    def layouts(operand: str) -> tuple[FragmentLayout, ...] | None:
+        """None unless matrices of this type work."""
+        names = {"extension": _EXTENSIONS[operand], "operand": operand}
+        before, after = _known_product(unit.rows, operand)
+        probe, blank = layout_probe(unit.rows, threads, **names)
+        key = f"{identity}\n{probe.source}"
+        if held := cache.read("checks", key):
+            return read_layouts(held, unit.rows, threads)
+        product = Shader(SOURCE.format(side=unit.rows, threads=threads, **names), 1, threads)
+        try:
+            if _run(context, allocator, identity, product, before) == after:
+                held = _run(context, allocator, identity, probe, blank)
+        except DeviceError:
+            context.ensure_ready()  # Only a device that is still alive can go on without them.
+        if held and (found := read_layouts(held, unit.rows, threads)):
+            cache.write("checks", key, held)
+            return found
+        name = context.adapter.name
+        _log.warning("The %s matrices of %s failed a check, and stay unused.", operand, name)
+        return None
+
+    if not (found := layouts("float16")):
+        return None
+    return replace(unit, layouts=found, bfloat16=unit.bfloat16 and layouts("bfloat16") == found)
+
+
+def _known_product(side: int, operand: str) -> tuple[bytes, bytes]:
+    """The shader's buffer before and after it."""
+    # Integers below 256 are exact in both types, and these sums would fit in neither.
+    left, right, start = (np.arange(3 * side * side) * 37 % 251).reshape(3, side, side).astype("f4")
+    operands = _narrowed(np.stack([left, right]), operand).tobytes()
+    return operands + start.tobytes(), operands + (left @ right + start).tobytes()
+
+
+def _narrowed(values: Array, operand: str) -> Array:
+    return values.astype("f2") if operand == "float16" else (values.view("u4") >> 16).astype("u2")
 
 
 def _run(

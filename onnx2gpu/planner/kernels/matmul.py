@@ -1,24 +1,30 @@
 """The tiled matrix product, on cooperative matrices where it can be and on FMAs elsewhere."""
 
-from onnx2gpu.graph.contraction import MatMul
+from onnx2gpu.graph.contraction import MatMul, Packed
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, is_float
 from onnx2gpu.graph.movement import Position, unflatten_position
 from onnx2gpu.graph.sizes import Size, ceil_div, hint, product, require, round_up
-from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.functions import Function
+from onnx2gpu.graph.tensor import Constant, Tensor
+from onnx2gpu.planner.functions import Function, is_gather
 from onnx2gpu.planner.kernel import Job
-from onnx2gpu.planner.kernels.tiles import Engine, Problem, Tile, candidates
-from onnx2gpu.planner.packing import Storage
+from onnx2gpu.planner.kernels.engines import FMA, Engine, matrix_engine
+from onnx2gpu.planner.kernels.tile_costs import Problem, Reading, candidates
+from onnx2gpu.planner.kernels.tiles import Tile
+from onnx2gpu.planner.packing import Storage, sliced_weight_storage
 from onnx2gpu.planner.positions import (
     LANE,
     below,
     broadcast_source,
-    variable,
+    probe,
     start_of_vector,
+    variable,
     varies,
 )
 from onnx2gpu.planner.values import Load, Provided, loads
 from onnx2gpu_runtime.plan import Role
+
+MIN_PRODUCTS_IN_PARTS = 1 << 21
+"""Smaller float32 products take no longer on FMAs, which are more exact."""
 
 
 def build(job: Job) -> None:
@@ -26,14 +32,18 @@ def build(job: Job) -> None:
     assert isinstance(node, MatMul)
     *batch, rows, columns = node.shape
     depth = node.inputs[0].shape[-1]
+    engine = _engine(job, node)
     problem = Problem(
-        *(hint(size) for size in (product(batch), rows, columns, depth)),
-        engine=_engine(job, node),
-        can_split=job.can_hand_over,
+        hint(product(batch)),
+        hint(rows),
+        hint(columns),
+        hint(depth),
+        engine,
+        job.can_hand_over,
+        (_reading(job, node.inputs[0], engine), _reading(job, node.inputs[1], engine)),
     )
-    operand_types = [x.dtype.name for x in job.operands]
-    tile = job.choose((problem, operand_types), candidates(problem, job.capabilities))
-    engine, lanes = tile.engine, tile.engine.lanes
+    tile = job.choose((problem, len(job.operands)), candidates(problem, job.capabilities))
+    lanes = engine.lanes
     lane = variable(LANE, lanes)
     item = unflatten_position(variable("item", product(batch)), batch)
     steps = ceil_div(depth, tile.depth)
@@ -76,7 +86,7 @@ def build(job: Job) -> None:
         rows=rows,
         columns=columns,
         steps=steps,
-        refetches=not isinstance(steps, int) or steps > tile.splits * tile.prefetch,
+        refetches=not isinstance(steps, int) or steps > tile.splits,
         operands=operands,
         type=type_name,
         hand_over=bindings,
@@ -86,33 +96,51 @@ def build(job: Job) -> None:
 
 def _engine(job: Job, node: MatMul) -> Engine:
     matrix, subgroup = job.capabilities.matrix, job.capabilities.subgroup_size
-    if matrix and subgroup and is_float(node.dtype):
-        shape = matrix.rows, matrix.columns, matrix.depth
-        if job.in_half(node.dtype):
-            return Engine(*shape, subgroup, "float16_t")
-        if matrix.bfloat16:
-            return Engine(*shape, subgroup, "bfloat16_t", parts=2)
-    return Engine.FMA
+    half = job.in_half(node.dtype)
+    is_large = hint(node.size * node.inputs[0].shape[-1]) > MIN_PRODUCTS_IN_PARTS
+    if matrix and subgroup and is_float(node.dtype) and (half or (matrix.bfloat16 and is_large)):
+        return matrix_engine(matrix, subgroup, half)
+    return FMA
+
+
+def _reading(job: Job, x: Tensor, engine: Engine) -> Reading:
+    position, lane = probe(x.shape, -1, engine.lanes)
+    read = list(loads(job.evaluator().value(x, position)))
+    is_weight = isinstance(x, Packed) and isinstance(x.inputs[0], Constant)
+    return Reading(
+        loads=sum(engine.lanes if is_gather(load, lane, engine.lanes) else 1 for load in read),
+        itemsize=max((load.storage.dtype.itemsize for load in read), default=0),
+        is_weight=is_weight,
+        is_window=not isinstance(x, Packed) and any(load.guard for load in read),
+    )
 
 
 def _write_loader(
     job: Job, name: str, x: Tensor, item: Position, tile: Tile, steps: Size
-) -> dict[str, bool]:
+) -> dict[str, int]:
     """Write the function that reads a vector along K, and say how the template should use it."""
     lanes = tile.engine.lanes
     lane = variable(LANE, lanes)
-    rows, depth = x.shape[-2:]
-    k = (
-        variable("step", steps) * tile.depth
-        + variable("vector", tile.depth // lanes) * lanes
-        + lane
-    )
-    position = (*item, variable("row", rows), k)
-    value = job.evaluator().masked(x, position, below(k, depth), 0)
-
-    parameters = ["item", "row", "step", "vector"]
+    engine, (rows, depth) = tile.engine, x.shape[-2:]
+    slice_depth = engine.depth if engine.matrix_type else tile.depth
+    number, row = variable("slice", steps * (tile.depth // slice_depth)), variable("row", rows)
+    offset = variable("vector", slice_depth // lanes) * lanes + lane
+    parameters = ["item", "row", "slice", "vector", "part"]
     function = Function(job.source, f"load_{name}", parameters, lane, lanes, prefetches=True)
-    in_half = tile.engine.matrix_type == "float16_t"
+
+    if (
+        engine.dtype is not None
+        and isinstance(x, Packed)
+        and isinstance(weights := x.inputs[0], Constant)
+    ):
+        storage = sliced_weight_storage(weights, engine.dtype, slice_depth, engine.parts, x.origin)
+        address = storage.address((*item, number, variable("part", engine.parts), row, offset))
+        function.returns_halves(Load(x.dtype, storage, address, below(number * slice_depth, depth)))
+        return {"moves_halves": True, "parts": engine.parts, "may_overflow": False}
+
+    k = number * slice_depth + offset
+    value = job.evaluator().masked(x, (*item, row, k), below(k, depth), 0)
+    in_half = engine.dtype == FLOAT16
     moves_halves = in_half and function.moves_halves(value)
     if moves_halves:
         function.returns_halves(value)
@@ -121,7 +149,10 @@ def _write_loader(
     is_half = moves_halves or (isinstance(value, Load) and value.storage.dtype == FLOAT16)
     if may_overflow := in_half and not is_half:
         job.source.enable_reports()
-    scattered = (
-        varies(x.address) and start_of_vector(x.address, lane) is None for x in loads(value)
-    )
-    return {"may_overflow": may_overflow, "rows_first": any(scattered)}
+    addresses = (load.address for load in loads(value))
+    return {
+        "moves_halves": moves_halves,
+        "parts": 1,
+        "may_overflow": may_overflow,
+        "scattered": any(varies(a) and start_of_vector(a, lane) is None for a in addresses),
+    }

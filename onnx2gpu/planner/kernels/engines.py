@@ -1,0 +1,87 @@
+"""What multiplies the fragments of a tile: a subgroup with cooperative matrices, or a thread."""
+
+import operator
+from dataclasses import dataclass
+from functools import cache, reduce
+
+from onnx2gpu.graph.dtypes import BFLOAT16, FLOAT16, DType
+from onnx2gpu_runtime.capabilities import FragmentLayout, MatrixUnit
+
+MATRIX_LANES = 8
+
+
+@dataclass(frozen=True)
+class Share:
+    """What a thread loads of one operand's fragment, as (row, vector along K)."""
+
+    thread_bits: tuple[tuple[int, int], ...]
+    """What each bit of the thread's number in its subgroup adds to all of `vectors`."""
+    vectors: tuple[tuple[int, int], ...]
+    elements: tuple[tuple[int, int], ...]
+    """For each element of a fragment, which of `vectors` has it and, in the first, which lane."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    rows: int
+    columns: int
+    depth: int
+    """Of a slice, which is as many fragments as make whole vectors for each thread."""
+    team: int
+    """Its threads."""
+    lanes: int
+    dtype: DType | None = None
+    """Of the matrices, if it has them."""
+    parts: int = 1
+    """Float32 goes on matrices as two bfloat16 parts, the value and its rounding error."""
+    slice_fragments: int = 1
+    shares: tuple[Share, ...] = ()
+
+    @property
+    def matrix_type(self) -> str | None:
+        return None if self.dtype is None else f"{self.dtype.name}_t"
+
+
+FMA = Engine(rows=1, columns=4, depth=4, team=1, lanes=4)
+
+
+@cache
+def matrix_engine(unit: MatrixUnit, subgroup: int, half: bool) -> Engine:
+    """Deal out K so that what a thread holds of a few fragments is contiguous in memory.
+
+    A product may take K in any order, so long as both operands agree. The bits of k that run
+    through a thread's own elements in both become the lane, together with the fragment's number.
+    The other bits become the vector.
+    """
+    own = (reduce(operator.or_, (k for _, k in layout.elements)) for layout in unit.layouts)
+    shared = reduce(operator.and_, own)
+    k_bits = [1 << i for i in range(unit.depth.bit_length() - 1)]
+    lane_bits = [bit for bit in k_bits if bit & shared][: MATRIX_LANES.bit_length() - 1]
+    vector_bits = [bit for bit in k_bits if bit not in lane_bits]
+
+    def share(layout: FragmentLayout) -> Share:
+        places = [(row, _gathered(k, vector_bits)) for row, k in layout.elements]
+        vectors = tuple(dict.fromkeys(places))
+        lanes = (_gathered(k, lane_bits) for _, k in layout.elements)
+        return Share(
+            tuple((row, _gathered(k, vector_bits)) for row, k in layout.thread_bits),
+            vectors,
+            tuple(zip(map(vectors.index, places), lanes, strict=True)),
+        )
+
+    fragments = MATRIX_LANES >> len(lane_bits)
+    return Engine(
+        unit.rows,
+        unit.columns,
+        unit.depth * fragments,
+        subgroup,
+        MATRIX_LANES,
+        dtype=FLOAT16 if half else BFLOAT16,
+        parts=1 if half else 2,
+        slice_fragments=fragments,
+        shares=tuple(map(share, unit.layouts)),
+    )
+
+
+def _gathered(number: int, bits: list[int]) -> int:
+    return sum(1 << position for position, bit in enumerate(bits) if number & bit)

@@ -1,0 +1,159 @@
+"""Ranks the tiles for a product by a model of the time that each takes.
+
+The model counts what a multiprocessor must load, stage and multiply, and the latencies that it
+cannot hide. Its rates are fitted by `benchmarks/fit_tiles.py`.
+"""
+
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx2gpu.planner.kernels.engines import Engine
+from onnx2gpu.planner.kernels.tiles import Tile, tiles
+from onnx2gpu_runtime.capabilities import Capabilities
+from onnx2gpu_runtime.plan import Array
+
+CANDIDATES = 48
+SPLITS = (1, 2, 3, 4, 6, 8, 16)
+SUBGROUP = 32
+REGISTER_FILE, MAX_REGISTERS = 65_536, 255
+SHARED_VECTORS = 12_000
+"""What a multiprocessor is taken to have."""
+
+
+class Reading(NamedTuple):
+    """What it takes to load one vector of an operand."""
+
+    loads: int
+    itemsize: int
+    is_weight: bool
+    is_window: bool
+
+
+class Problem(NamedTuple):
+    items: int
+    rows: int
+    columns: int
+    depth: int
+    engine: Engine
+    can_split: bool
+    readings: tuple[Reading, Reading]
+
+
+class Rates(NamedTuple):
+    """In cycles."""
+
+    launch: float = 6000
+    group: float = 60
+    wave: float = 1200
+    step: float = 500
+    band: float = 150
+    result: float = 60
+    serial: float = 3
+    load_byte: float = 1 / 64
+    gather: float = 0.15
+    address: float = 0.1
+    window: float = 0.1
+    convert: float = 0.3
+    fill_byte: float = 1 / 32
+    window_reuse: float = 0.5
+    product: float = 1 / 1300
+    staged_byte: float = 1 / 40
+    stored: float = 0.1
+    split: float = 2500
+    partial: float = 0.1
+    spill: float = 0.01
+    registers: float = 30
+    overlap: float = 2
+
+
+MATRIX_RATES = Rates()
+FMA_RATES = Rates(product=1 / 110)
+
+
+@lru_cache(4096)
+def candidates(problem: Problem, capabilities: Capabilities) -> list[Tile]:
+    """The best few, best first."""
+    options, table = _table(problem.engine, capabilities)
+    rates = MATRIX_RATES if problem.engine.matrix_type else FMA_RATES
+    splits = np.array(SPLITS if problem.can_split else [1])[:, None]
+    cost = cycles(problem, table, splits, capabilities.multiprocessors, rates)
+    order = np.argsort(cost, axis=None, kind="stable")[:CANDIDATES]
+    best = (divmod(index, len(options)) for index in order if np.isfinite(cost.flat[index]))
+    return [replace(options[tile], splits=SPLITS[split]) for split, tile in best]
+
+
+def tabulate(options: list[Tile]) -> Array:
+    rows = [
+        (t.rows, t.columns, t.depth, t.threads, *t.fragments, *t.teams, t.passes, t.shared_vectors)
+        for t in options
+    ]
+    return np.array(rows, np.float64).T.copy()
+
+
+@cache
+def _table(engine: Engine, capabilities: Capabilities) -> tuple[list[Tile], Array]:
+    options = tiles(engine, capabilities)
+    return options, tabulate(options)
+
+
+def cycles(problem: Problem, table: Array, splits: Array, cores: int, rates: Rates) -> Array:
+    """For each tile of a table. Infinite where K is too short for the splits."""
+    rows, columns, depth, threads, down, across, deep, tall, wide, layers, passes, shared = table
+    engine, (a, b) = problem.engine, problem.readings
+    all_steps = np.ceil(problem.depth / depth)
+    steps = np.ceil(all_steps / splits)
+    count = problem.items * np.ceil(problem.rows / rows) * np.ceil(problem.columns / columns)
+
+    # What a workgroup does in one step. Teams on matrices load for themselves.
+    direct = engine.matrix_type is not None
+    vectors_a = rows * depth / engine.lanes * (wide if direct else 1)
+    vectors_b = columns * depth / engine.lanes * (tall if direct else 1)
+    loading = issuing = held = np.zeros_like(rows)
+    for vectors, reading in ((vectors_a, a), (vectors_b, b)):
+        gathers = reading.loads >= engine.lanes
+        vector_bytes = engine.lanes * reading.itemsize * (1 if gathers else reading.loads)
+        converts = direct and not reading.is_weight and (reading.itemsize > 2 or reading.loads > 1)
+        loading = loading + vectors * (
+            vector_bytes * rates.load_byte + gathers * reading.loads * rates.gather
+        )
+        work = (
+            reading.loads * (rates.address + reading.is_window * rates.window)
+            + converts * rates.convert
+        )
+        issuing = issuing + vectors * work
+        held = held + vectors / threads * (reading.loads if gathers else vector_bytes / 4)
+    if not direct:
+        loading = loading + (rows * wide + columns * tall) * depth * rates.load_byte / 16
+    reuse = rates.window_reuse if a.is_window else 1
+    filling = (rows * a.itemsize * reuse + columns * b.itemsize) * depth * rates.fill_byte
+    multiplying = rows * columns * depth * (2 * engine.parts - 1) * rates.product
+    step = _overlapped(rates, loading, issuing + multiplying, filling)
+
+    results = rows * columns
+    finish = results * (layers * 4 * rates.staged_byte + rates.stored) + rates.group
+    registers = (
+        results * layers / threads + held + rates.registers + 4 * (down + across) * engine.parts
+    )
+    allowed = np.minimum(MAX_REGISTERS, REGISTER_FILE / threads)
+    spilling = 1 + np.maximum(registers - allowed, 0) * rates.spill
+    resident = np.minimum(
+        REGISTER_FILE / threads / np.minimum(registers, allowed), SHARED_VECTORS / shared
+    )
+    load = np.ceil(count * splits / cores)
+    waves = np.ceil(load / np.floor(np.clip(resident, 1, 2048 / threads)))
+
+    own_work = (issuing + multiplying) * SUBGROUP / threads * rates.serial
+    own_results = np.ceil(results / engine.lanes / threads)
+    latency = steps * (rates.step + own_work) + passes * rates.band + own_results * rates.result
+    busy = _overlapped(rates, load * (steps * step + finish), waves * (latency + rates.wave))
+    joining = (splits > 1) * (rates.split + results * (splits + load) * rates.partial)
+    return np.where(all_steps >= splits, rates.launch + busy * spilling + joining, np.inf)
+
+
+def _overlapped(rates: Rates, *times: Array) -> Array:
+    """Between the longest of some times and their sum."""
+    total: Array = sum(time**rates.overlap for time in times) ** (1 / rates.overlap)
+    return total
