@@ -6,7 +6,7 @@
 {% set chunk_types = {1: "uint8_t", 2: "uint16_t", 4: "uint", 8: "uvec2", 16: "uvec4"} %}
 {% macro declare(view, chunk_bytes, qualifier) %}
 {% for part in range(buffer.parts) %}
-layout(binding = {{ buffer.first_binding + part }}) restrict {{ qualifier }} buffer Block_{{ view }}_{{ part }} {
+layout(binding = {{ buffer.first_binding + part }}) restrict {{ qualifier if qualified else "" }} buffer Block_{{ view }}_{{ part }} {
     {{ chunk_types[chunk_bytes] }} {{ view }}_{{ part }}[];
 };
 {% endfor %}
@@ -28,8 +28,12 @@ layout(binding = {{ buffer.first_binding + part }}) restrict {{ qualifier }} buf
 {% set word = "uvec4" if lanes > 1 else "uvec2" if bytes == 8 else "uint" %}
 {% set padding = {4: ", 0, 0, 0", 8: ", 0, 0"}.get(chunk_bytes, "") if lanes > 1 else "" %}
 {{ declare(view, chunk_bytes, "readonly") }}
-{{ word }} fetch{{ lanes }}_{{ name }}(int index, bool inside) {
+{% if lanes > 1 %}
+uvec4 fetch{{ lanes }}_{{ name }}(int index, bool inside, uvec4 bits) {
+{% else %}
+{{ word }} fetch1_{{ name }}(int index, bool inside) {
     {{ word }} bits = {{ word }}(0);
+{% endif %}
 {{ access(view, chunk_bytes, "bits = " ~ word ~ "({}" ~ padding ~ ")") }}    return bits;
 }
 

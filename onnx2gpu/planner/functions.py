@@ -6,8 +6,9 @@ one vector, comes first; the rest is scalar code in a loop over the lanes, which
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 
-from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32
+from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, INT32
 from onnx2gpu.graph.sizes import (
     Atom,
     Call,
@@ -19,7 +20,6 @@ from onnx2gpu.graph.sizes import (
     terms_of,
     variables_of,
 )
-from onnx2gpu.planner import scalar_text
 from onnx2gpu.planner.packing import VECTOR_BYTES, Storage
 from onnx2gpu.planner.positions import Guard, conditions, start_of_vector, varies
 from onnx2gpu.planner.source import Source
@@ -33,6 +33,7 @@ from onnx2gpu.planner.values import (
     Select,
     Value,
     is_zero,
+    looks_like_zero,
 )
 from onnx2gpu_runtime.plan import Role
 
@@ -90,7 +91,9 @@ class Function:
     def moves_halves(self, value: Value) -> bool:
         """Whether the value is a stored vector of eight halves, or a choice between such."""
         if isinstance(value, Select):
-            return not any(map(varies, value.guard)) and all(map(self.moves_halves, value.operands))
+            is_simple = len(value.guard) == 1 or is_zero(value.outside)
+            by_vector = is_simple and not any(map(varies, value.guard))
+            return by_vector and all(map(self.moves_halves, value.operands))
         if isinstance(value, Load):
             is_vector = self._chunk_index(value.storage, value.address) is not None
             return (
@@ -102,13 +105,18 @@ class Function:
         """Finish it as a loader that leaves the bits alone."""
         early = self._early or self
 
-        def bits(value: Value) -> str:
+        def bits(value: Value, guard: Guard, otherwise: str) -> str:
+            """Choices become loads into the same registers, of which at most one happens."""
             if isinstance(value, Select):
-                inside, outside = map(bits, value.operands)
-                return f"({early._guard(value.guard)} ? {inside} : {outside})"
-            return early._fetches(value)[0] if isinstance(value, Load) else "uvec4(0)"
+                others = bits(value.outside, (*guard, -1 - value.guard[0]), otherwise)
+                return bits(value.inside, guard + value.guard, others)
+            if isinstance(value, Load):
+                (fetch,) = early._fetches(replace(value, guard=value.guard + guard), otherwise)
+                return fetch
+            return otherwise
 
-        self._finish("uvec4", f"return {self._hold(early, 'uvec4', bits(value), False)};")
+        words = self._hold(early, "uvec4", bits(value, (), "uvec4(0)"), False)
+        self._finish("uvec4", f"return {words};")
 
     def stores(
         self, value: Value, storage: Storage, address: Size, guard: Guard, overhang: Guard = ()
@@ -170,13 +178,14 @@ class Function:
             case Load():
                 return self._load(value)
             case Index():
-                text = f"{type_name}({self._index(value.position)})"
+                text = self.source.call("cast", value.dtype, INT32, [self._index(value.position)])
             case Apply():
                 arguments = [self._value(x) for x in value.arguments]
                 operand = value.arguments[-1].dtype
                 if value.function == "cast" and (operand, value.dtype) == (FLOAT16, FLOAT32):
                     return arguments[0]
-                text = scalar_text.call(value.function, value.dtype, operand, arguments)
+                type_name = "precise " * looks_like_zero(value) + type_name
+                text = self.source.call(value.function, value.dtype, operand, arguments)
             case Select():
                 inside, outside = map(self._value, value.operands)
                 text = f"{self._guard(value.guard)} ? {inside} : {outside}"
@@ -209,7 +218,7 @@ class Function:
             text = f"{self._guard(by_lane)} ? {text} : {type_name}(0)"
         return self._define(type_name, text, True)
 
-    def _fetches(self, load: Load) -> list[str]:
+    def _fetches(self, load: Load, otherwise: str = "uvec4(0)") -> list[str]:
         """The instructions of a load: one for a scalar, and one for each chunk of a vector."""
         access = self.source.access(load.storage)
         first = self._chunk_index(load.storage, load.address)
@@ -223,7 +232,8 @@ class Function:
         for index in (first + i for i in range(lanes // access.chunk(lanes))):
             # Where lanes are masked one by one, none of a chunk's may exist.
             exists = conditions(index, chunks - 1 - index) if len(whole) < len(load.guard) else ()
-            fetches.append(f"{function}({self._index(index)}, {self._guard(whole + exists)})")
+            inside = self._guard(whole + exists)
+            fetches.append(f"{function}({self._index(index)}, {inside}, {otherwise})")
         return fetches
 
     def _hold(self, fetcher: "Function", type_name: str, text: str, each_lane: bool) -> str:

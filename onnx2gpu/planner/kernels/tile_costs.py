@@ -69,8 +69,54 @@ class Rates(NamedTuple):
     overlap: float = 2
 
 
-MATRIX_RATES = Rates()
-FMA_RATES = Rates(product=1 / 110)
+MATRIX_RATES = Rates(
+    launch=7850.0,
+    group=2.95,
+    wave=151.0,
+    step=196.0,
+    band=177.0,
+    result=416.0,
+    serial=8.45,
+    load_byte=0.0117,
+    gather=0.0341,
+    address=0.0656,
+    window=0.0816,
+    convert=0.508,
+    fill_byte=0.0165,
+    window_reuse=1.12,
+    product=0.000833,
+    staged_byte=0.033,
+    stored=0.194,
+    split=2600.0,
+    partial=0.134,
+    spill=0.004,
+    registers=60.0,
+    overlap=2.92,
+)
+FMA_RATES = Rates(
+    launch=7250.0,
+    group=41.1,
+    wave=476.0,
+    step=388.0,
+    band=123.0,
+    result=60.3,
+    serial=0.167,
+    load_byte=0.0428,
+    gather=0.137,
+    address=0.0293,
+    window=0.0653,
+    convert=0.3,
+    fill_byte=0.00612,
+    window_reuse=0.428,
+    product=0.0115,
+    staged_byte=0.0186,
+    stored=0.351,
+    split=2930.0,
+    partial=0.138,
+    spill=0.01,
+    registers=30.0,
+    overlap=1.45,
+)
 
 
 @lru_cache(4096)
