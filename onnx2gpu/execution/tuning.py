@@ -1,11 +1,13 @@
 """Times the candidates for each kernel on the device, and remembers the winners."""
 
-import json
 import logging
-import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from statistics import fmean
+from time import perf_counter
 
 from onnx2gpu.execution.segment import Prepared
 from onnx2gpu.planner.kernel import Choice, Options
@@ -20,48 +22,68 @@ logger = logging.getLogger("onnx2gpu")
 ROUNDS = 12
 """Each runs the whole segment, with every kernel on its next candidate."""
 REPEATS = 9
+WARM_UP_SECONDS = 0.3
+"""An idle GPU lowers its clock, and needs about this much load to raise it again."""
+
+Planner = Callable[[Options], Prepared]
+Loaded = tuple[Prepared, Program]
+Trial = dict[str, str]
+"""As `Options.tuned`."""
 
 
 class Tuner:
     def __init__(self, device: Device, weights: Weights) -> None:
         self._device, self._weights = device, weights
 
-    def tune(
-        self, plan: Callable[[Options], Prepared], options: Options, workspace: Workspace
-    ) -> Prepared:
+    def tune(self, plan: Planner, options: Options, workspace: Workspace) -> Prepared:
         """Plan with the fastest candidates, timing those that no earlier run has."""
         kernels = plan(options)[0].blueprint.kernels
         choices = {kernel.choice.key: kernel.choice for kernel in kernels if kernel.choice}
         winners = {key: winner for key in choices if (winner := self._stored(key))}
         untried = {key: choice for key, choice in choices.items() if key not in winners}
-        fastest = dict.fromkeys(untried, math.inf)
         rounds = min(ROUNDS, max((len(c.candidates) for c in untried.values()), default=0))
-        for number in range(rounds):
-            logger.info("Tuning %d kernels: round %d of %d", len(untried), number + 1, rounds)
-            trial = {key: _candidate(choice, number) for key, choice in untried.items()}
-            times = self.time(plan(replace(options, tuned=winners | trial)), workspace)
-            for key in untried:
-                if times[key] < fastest[key]:
-                    fastest[key], winners[key] = times[key], trial[key]
+        trials = [
+            winners | {key: _candidate(choice, number) for key, choice in untried.items()}
+            for number in range(rounds)
+        ]
+        samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for choice, seconds in self.measure(self.load(plan, options, trials), workspace):
+            samples[choice.key][repr(choice.taken)].append(seconds)
         for key in untried:
-            cache.write("tuning", self._device.identity + key, json.dumps(winners[key]).encode())
+            means = {candidate: fmean(times) for candidate, times in samples[key].items()}
+            winners[key] = min(means, key=means.__getitem__)
+            cache.write("tuning", self._device.identity + key, winners[key].encode())
         return plan(replace(options, tuned=winners))
 
-    def time(self, planned: Prepared, workspace: Workspace) -> Mapping[str, float]:
-        """Seconds by choice, measured among the other kernels so that caches are as in a call."""
-        segment, numbers, arrays = planned
-        program = Program(self._device, segment.blueprint.plan, self._weights)
-        inputs = [arrays[place] for place in segment.input_places]
-        seconds = workspace.profile(program, numbers.extents, inputs, REPEATS)
-        totals: dict[str, float] = defaultdict(float)
-        for kernel, duration in zip(segment.blueprint.kernels, seconds, strict=True):
-            if kernel.choice:
-                totals[kernel.choice.key] += duration
-        return totals
+    def load(self, plan: Planner, options: Options, trials: Sequence[Trial]) -> list[Loaded]:
+        """Build every trial before timing any, so that the device never idles between two."""
+        loading: list[tuple[Prepared, Future[Program]]] = []
+        with ThreadPoolExecutor(1) as background:
+            for number, trial in enumerate(trials, 1):
+                logger.info("Tuning %d kernels: round %d of %d", len(trial), number, len(trials))
+                prepared = plan(replace(options, tuned=trial))
+                if loading:
+                    loading[-1][1].result()
+                arguments = self._device, prepared[0].blueprint.plan, self._weights
+                loading.append((prepared, background.submit(Program, *arguments)))
+        return [(prepared, program.result()) for prepared, program in loading]
+
+    def measure(self, trials: Sequence[Loaded], workspace: Workspace) -> list[tuple[Choice, float]]:
+        """Seconds for each choice, taken among the other kernels so that caches are as in a call."""
+        samples = []
+        warm = perf_counter() + (0 if self._device.capabilities.software else WARM_UP_SECONDS)
+        for (segment, numbers, values), program in trials:
+            inputs = [values[place] for place in segment.input_places]
+            time = partial(workspace.profile, program, numbers.extents, inputs, REPEATS)
+            while perf_counter() < warm:
+                time()
+            timed = zip(segment.blueprint.kernels, time(), strict=True)
+            samples += [(kernel.choice, seconds) for kernel, seconds in timed if kernel.choice]
+        return samples
 
     def _stored(self, key: str) -> str | None:
         data = cache.read("tuning", self._device.identity + key)
-        return None if data is None else str(json.loads(data))
+        return None if data is None else data.decode()
 
 
 def _candidate(choice: Choice, number: int) -> str:

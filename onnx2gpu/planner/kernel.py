@@ -44,6 +44,7 @@ class Choice:
     """The configurations that would compute a kernel, best first by the rules."""
 
     key: str
+    problem: Any
     candidates: Sequence[Any]
     taken: Any
 
@@ -129,7 +130,8 @@ class Job:
         dtype = self.result.dtype
         if self.result in self.context.roles:
             return dtype
-        if half and self.in_half(dtype):
+        can_report = len(self.operands) + 2 <= self.capabilities.max_bindings
+        if half and can_report and self.in_half(dtype):
             return FLOAT16
         return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
 
@@ -196,7 +198,7 @@ class Job:
         taken = candidates[0]
         if wanted:
             taken = next((option for option in candidates if repr(option) == wanted), taken)
-        self._choice = Choice(key, candidates, taken)
+        self._choice = Choice(key, problem, candidates, taken)
         return taken
 
     def emit(

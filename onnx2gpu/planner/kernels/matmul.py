@@ -40,9 +40,10 @@ def build(job: Job) -> None:
         hint(depth),
         engine,
         job.can_hand_over,
+        len(job.operands),
         (_reading(job, node.inputs[0], engine), _reading(job, node.inputs[1], engine)),
     )
-    tile = job.choose((problem, len(job.operands)), candidates(problem, job.capabilities))
+    tile = job.choose(problem, candidates(problem, job.capabilities))
     lanes = engine.lanes
     lane = variable(LANE, lanes)
     item = unflatten_position(variable("item", product(batch)), batch)

@@ -4,9 +4,6 @@ A row is what one result combines, and its elements are the columns. Vectors run
 whichever of the two is contiguous in memory.
 """
 
-import math
-from typing import NamedTuple
-
 from onnx2gpu.graph.dtypes import FLOAT32, INT32
 from onnx2gpu.graph.reduction import Reduce, identity
 from onnx2gpu.graph.sizes import Size, ceil_div, hint, same_shape
@@ -14,26 +11,11 @@ from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.planner import scalar_text
 from onnx2gpu.planner.functions import Function
 from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.kernels.reduce_costs import BATCH, Problem, Sharing, candidates
 from onnx2gpu.planner.packing import Storage
 from onnx2gpu.planner.positions import LANE, Sweep, position_of, sweep, variable
 from onnx2gpu.planner.values import Provided, Value
 from onnx2gpu_runtime.plan import Role
-
-BUSY_THREADS = 1024
-"""For each multiprocessor."""
-BATCH = 4
-"""Loads that a thread has in flight."""
-MAX_SPLITS = 1024
-MAX_WORKERS_WITHOUT_SUBGROUPS = 64
-
-
-class Sharing(NamedTuple):
-    rows: int
-    """In a workgroup."""
-    workers: int
-    """Threads of a workgroup on each row."""
-    splits: int
-    """Workgroups on each row."""
 
 
 def build(job: Job) -> None:
@@ -76,8 +58,10 @@ def build(job: Job) -> None:
 
     subgroup = job.capabilities.subgroup_size if narrow else None
     can_split = len(stages) == 1 and not stores_rows and job.can_hand_over
-    problem = hint(rows.count), hint(columns.count), along_row, len(stages), can_split, subgroup
-    sharing = job.choose(("reduce", problem, lanes), _candidates(job, *problem))
+    problem = Problem(
+        hint(rows.count), hint(columns.count), lanes, along_row, len(stages), stores_rows, can_split
+    )
+    sharing = job.choose(problem, candidates(problem, subgroup, job.capabilities))
     width = 1 if along_row else lanes
     row_groups = ceil_div(rows.count, sharing.rows)
     bindings = {}
@@ -114,49 +98,3 @@ def _stage(job: Job, stage: Reduce) -> dict[str, str]:
 def _partials(stage: Reduce, row_groups: Size, sharing: Sharing, width: int) -> Storage:
     dtype = stage.dtype if stage.dtype.itemsize >= FLOAT32.itemsize else INT32
     return Storage(Role.SCRATCH, dtype, (row_groups, sharing.splits, sharing.rows, width))
-
-
-def _candidates(
-    job: Job,
-    rows: int,
-    columns: int,
-    along_row: bool,
-    stages: int,
-    can_split: bool,
-    subgroup: int | None,
-) -> list[Sharing]:
-    capabilities = job.capabilities
-    cores = capabilities.multiprocessors
-    most_workers = 1024 if subgroup else MAX_WORKERS_WITHOUT_SUBGROUPS
-    loop_limit = (capabilities.max_loop_iterations or math.inf) / (16 * (stages + 1))
-    exchange_bytes = stages * (8 if along_row else 32)
-
-    def cost(sharing: Sharing) -> float:
-        """Roughly in microseconds."""
-        threads = sharing.rows * sharing.workers
-        groups = ceil_div(rows, sharing.rows) * sharing.splits
-        turns = ceil_div(columns, sharing.workers * sharing.splits)
-        run = sharing.workers if along_row else min(sharing.rows, rows)
-        scattered = 1 + 1 / min(run, 8)
-        load = ceil_div(groups, cores) * threads / BUSY_THREADS
-        exchange = 0.02 * math.log2(sharing.workers) + 0.2 * (sharing.workers > 1 and threads > 32)
-        latency = ceil_div(turns, BATCH) * 0.5 + exchange
-        bandwidth = load * (turns * 0.4 * scattered + exchange)
-        hand_over = (
-            1.5 + 0.3 * ceil_div(sharing.splits, sharing.workers) if sharing.splits > 1 else 0
-        )
-        return stages * (latency + bandwidth) + hand_over + 1e6 * (turns > loop_limit) * turns
-
-    options = [
-        Sharing(threads // workers, workers, splits)
-        for threads in ((64,) if capabilities.software else (128, 256, 512, 1024))
-        if threads <= capabilities.max_threads
-        and threads * exchange_bytes < capabilities.shared_bytes
-        for workers in _powers_of_two(min(threads, most_workers, 2 * columns - 1))
-        for splits in _powers_of_two(min(MAX_SPLITS, columns // workers or 1) if can_split else 1)
-    ]
-    return sorted(options, key=cost)
-
-
-def _powers_of_two(limit: int) -> list[int]:
-    return [1 << exponent for exponent in range(limit.bit_length())]

@@ -1,7 +1,7 @@
 """Ranks the tiles for a product by a model of the time that each takes.
 
 The model counts what a multiprocessor must load, stage and multiply, and the latencies that it
-cannot hide. Its rates are fitted by `benchmarks/fit_tiles.py`.
+cannot hide. Its rates are fitted by `benchmarks/fit_costs.py`.
 """
 
 from dataclasses import replace
@@ -39,6 +39,8 @@ class Problem(NamedTuple):
     depth: int
     engine: Engine
     can_split: bool
+    operands: int
+    """With those of the epilogue."""
     readings: tuple[Reading, Reading]
 
 

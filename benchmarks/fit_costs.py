@@ -1,0 +1,148 @@
+"""Fits the rates of the planner's cost models to a device.
+
+    python -m benchmarks.fit_costs sample SAMPLES_DIR [ZOO_NAME[:BATCH] | MODEL.onnx ...]
+    python -m benchmarks.fit_costs fit SAMPLES_DIR
+
+`sample` times random candidates of every kernel inside whole networks. `fit` needs SciPy and no
+device, and prints the `Rates` for `onnx2gpu/planner/kernels/*_costs.py`.
+"""
+
+import fcntl
+import pickle
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+import onnx2gpu
+from benchmarks.measuring import Array, processes
+from models import zoo_graphs
+from onnx2gpu.execution import tuning
+from onnx2gpu.planner.kernels import reduce_costs, tile_costs, window_costs
+from onnx2gpu_runtime.device import open_device
+
+BATCHED = ["mobilenet_v2:32", "resnet50:32", "decoder:8"]
+TYPICAL_RANK = 30
+"""Candidates are drawn mostly from this many that the present rates put first."""
+PULL_TO_PRESENT_RATES = 0.15
+
+Timings = dict[Any, dict[Any, list[float]]]
+"""Seconds by problem and candidate."""
+
+
+@click.group()
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("specs", nargs=-1)
+@click.option("--engine", "engines", multiple=True, default=["fp16", "fp32", "fma"])
+@click.option("--rounds", default=8)
+def sample(folder: Path, specs: Sequence[str], engines: Sequence[str], rounds: int) -> None:
+    folder.mkdir(exist_ok=True)
+    jobs = [(spec, engine) for engine in engines for spec in specs or zoo_graphs.NAMES + BATCHED]
+    with processes(len(jobs)) as pool:
+        samples = [s for found in pool.map(partial(_sample, folder, rounds), jobs) for s in found]
+    cores = onnx2gpu.devices()[0].capabilities.multiprocessors
+    (folder / f"{len(list(folder.iterdir()))}.pickle").write_bytes(pickle.dumps((cores, samples)))
+
+
+def _sample(folder: Path, rounds: int, job: tuple[str, str]) -> list[tuple[Any, Any, float]]:
+    """Stands in for the tuner of a session. Processes build side by side, and time in turn."""
+    (spec, engine), device, samples = job, open_device(), []
+    tile_costs.CANDIDATES = 10 * TYPICAL_RANK
+
+    def draw(candidates: Sequence[Any]) -> str:
+        rank = random.expovariate(1 / min(TYPICAL_RANK, len(candidates) / 2))
+        return repr(candidates[int(rank) % len(candidates)])
+
+    def tune(tuner: tuning.Tuner, plan: tuning.Planner, options: Any, workspace: Any) -> Any:
+        if engine == "fma":
+            options = replace(options, capabilities=replace(device.capabilities, matrix=None))
+        prepared = plan(options)
+        choices = [kernel.choice for kernel in prepared[0].blueprint.kernels if kernel.choice]
+        trials = [{}, *({c.key: draw(c.candidates) for c in choices} for _ in range(rounds))]
+        loaded = tuner.load(plan, options, trials)
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            timed = tuner.measure(loaded, workspace)
+        samples.extend((choice.problem, choice.taken, seconds) for choice, seconds in timed)
+        return prepared
+
+    tuning.Tuner.tune = tune
+    model = spec if spec.endswith(".onnx") else zoo_graphs.load(spec)
+    with onnx2gpu.Session(model, precision=engine.replace("fma", "fp32"), tune=True) as session:
+        ports = session.get_inputs()
+        session.run(None, {port.name: np.ones(port.shape, np.int8) for port in ports})
+    print(spec, engine, len(samples), flush=True)
+    return samples
+
+
+@main.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--clock", default=1.98e9, help="The device's, in hertz.")
+def fit(folder: Path, clock: float) -> None:
+    timings: Timings = defaultdict(lambda: defaultdict(list))
+    for path in folder.glob("*.pickle"):
+        cores, samples = pickle.loads(path.read_bytes())
+        for problem, candidate, seconds in samples:
+            timings[problem][candidate].append(seconds * clock)
+
+    def one_by_one(module: Any) -> Callable[..., Any]:
+        return lambda problem, options: (
+            lambda rates: [module.cycles(problem, x, cores, rates) for x in options]
+        )
+
+    def tabulated(problem: Any, tiles: list[Any]) -> Callable[[Any], Array]:
+        splits = np.array([tile.splits for tile in tiles])
+        return partial(tile_costs.cycles, problem, tile_costs.tabulate(tiles), splits, cores)
+
+    for module, name, model in (
+        (window_costs, "RATES", one_by_one(window_costs)),
+        (reduce_costs, "RATES", one_by_one(reduce_costs)),
+        (tile_costs, "MATRIX_RATES", tabulated),
+        (tile_costs, "FMA_RATES", tabulated),
+    ):
+        own = {p: t for p, t in timings.items() if type(p) is module.Problem}
+        if module is tile_costs:
+            own = {p: t for p, t in own.items() if (p.engine.team == 1) == (name == "FMA_RATES")}
+        if own:
+            print(f"# {module.__name__}")
+            print(f"{name} = {_fitted(getattr(module, name), own, model)}")
+
+
+def _fitted(present: Any, timings: Timings, model: Callable[..., Any]) -> Any:
+    """What counts is the order within a problem, and most of all among its fast candidates."""
+    from scipy.optimize import least_squares
+
+    predictors = [model(problem, list(times)) for problem, times in timings.items()]
+    measured = [np.array([np.median(t) for t in times.values()]) for times in timings.values()]
+    start = np.log(present)
+
+    def residuals(logs: Array) -> Array:
+        rates, parts = type(present)(*np.exp(logs)), [PULL_TO_PRESENT_RATES * (logs - start)]
+        for predict, times in zip(predictors, measured, strict=True):
+            errors, weights = np.log(predict(rates) / times), (times.min() / times) ** 1.5
+            parts.append((errors - 0.8 * np.average(errors, weights=weights)) * weights)
+        return np.concatenate(parts)
+
+    def regret(rates: Any) -> float:
+        pairs = zip(predictors, measured, strict=True)
+        return float(np.mean([t[np.argmin(predict(rates))] / t.min() for predict, t in pairs]))
+
+    logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=25).x
+    fitted = type(present)(*(float(f"{rate:.3g}") for rate in np.exp(logs)))
+    print(f"# first choice over the best timed: {regret(present):.3f}, now {regret(fitted):.3f}")
+    return fitted
+
+
+if __name__ == "__main__":
+    main()

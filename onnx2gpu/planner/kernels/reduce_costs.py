@@ -1,0 +1,109 @@
+"""The ways to share a reduction among threads, ranked by a model of the time that each takes."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from onnx2gpu.graph.sizes import ceil_div
+from onnx2gpu_runtime.capabilities import Capabilities
+
+BATCH = 4
+"""Loads that a thread has in flight."""
+MAX_SPLITS = 1024
+MAX_WORKERS_WITHOUT_SUBGROUPS = 64
+SUBGROUP = 32
+RESIDENT_THREADS = 1536
+"""On a multiprocessor."""
+
+
+class Sharing(NamedTuple):
+    rows: int
+    """In a workgroup."""
+    workers: int
+    """Threads of a workgroup on each row."""
+    splits: int
+    """Workgroups on each row."""
+
+
+class Problem(NamedTuple):
+    """Whichever of rows and columns the lanes run along is counted in vectors."""
+
+    rows: int
+    columns: int
+    lanes: int
+    along_row: bool
+    stages: int
+    stores_rows: bool
+    can_split: bool
+
+
+class Rates(NamedTuple):
+    """In cycles."""
+
+    launch: float = 7000
+    wait: float = 700
+    shuffle: float = 25
+    barrier: float = 100
+    partner: float = 20
+    vector: float = 0.5
+    revisit: float = 0.3
+    scatter: float = 2
+    exchange: float = 0.02
+    thread: float = 0.3
+    split: float = 2500
+    arrival: float = 3
+
+
+RATES = Rates()
+
+
+@lru_cache(4096)
+def candidates(problem: Problem, subgroup: int | None, capabilities: Capabilities) -> list[Sharing]:
+    most_workers = capabilities.max_threads if subgroup else MAX_WORKERS_WITHOUT_SUBGROUPS
+    exchange_bytes = problem.stages * (8 if problem.along_row else 32)
+    most_splits = MAX_SPLITS if problem.can_split else 1
+    # A thread goes round a few loops over its lanes for each of its columns.
+    most_turns = (capabilities.max_loop_iterations or math.inf) / (16 * (problem.stages + 1))
+
+    def rank(sharing: Sharing) -> tuple[float, float]:
+        turns = ceil_div(problem.columns, sharing.workers * sharing.splits)
+        return max(turns - most_turns, 0), cycles(
+            problem, sharing, capabilities.multiprocessors, RATES
+        )
+
+    options = [
+        Sharing(threads // workers, workers, splits)
+        for threads in ((64,) if capabilities.software else (128, 256, 512, 1024))
+        if threads <= capabilities.max_threads
+        and threads * exchange_bytes < capabilities.shared_bytes
+        for workers in _powers_of_two(min(threads, most_workers, 2 * problem.columns - 1))
+        for splits in _powers_of_two(min(most_splits, problem.columns // workers or 1))
+    ]
+    return sorted(options, key=rank)
+
+
+def _powers_of_two(limit: int) -> list[int]:
+    return [1 << exponent for exponent in range(limit.bit_length())]
+
+
+def cycles(problem: Problem, sharing: Sharing, cores: int, rates: Rates) -> float:
+    """Its rates are fitted by `benchmarks/fit_costs.py`."""
+    rows, workers, splits = sharing
+    groups = ceil_div(problem.rows, rows) * splits
+    threads = ceil_div(groups, cores) * rows * workers
+    turns = ceil_div(problem.columns, workers * splits)
+    revisits = problem.stages - 1 + problem.stores_rows
+
+    width = 1 if problem.along_row else problem.lanes
+    neighbours = min(workers, SUBGROUP if problem.along_row else max(SUBGROUP // rows, 1))
+    shuffles, partners = math.log2(neighbours), workers // neighbours - 1
+    exchange = shuffles * rates.shuffle + (partners > 0) * rates.barrier + partners * rates.partner
+    waits = ceil_div(turns, BATCH) * rates.wait * (1 + revisits * rates.revisit)
+    latency = ceil_div(threads, RESIDENT_THREADS) * (waits + problem.stages * exchange)
+
+    run = workers if problem.along_row else min(rows, problem.rows)
+    reading = turns * rates.vector * (1 + rates.scatter / min(run, 8)) * (1 + revisits)
+    exchanging = problem.stages * width * (shuffles + partners * problem.stores_rows)
+    busy = threads * (reading + exchanging * rates.exchange + rates.thread)
+    joining = rates.split + exchange + splits * rates.arrival + rates.wait * (splits // workers)
+    return rates.launch + math.hypot(latency, busy) + (splits > 1) * joining
