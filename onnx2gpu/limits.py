@@ -20,6 +20,12 @@ MAX_INLINED_BYTES = 1 << 29
 MAX_SPARSE_BYTES = 1 << 30
 """All of a model's sparse constants together, once they are made dense."""
 
+MAX_FOLDED_BYTES = 1 << 28
+"""A constant that the host makes out of smaller ones. The device computes what is larger."""
+
+MAX_FOLDED_STEPS = 128
+"""Operations that the host applies to get one large constant. The device does the rest."""
+
 
 def check_limit(amount: int, limit: int, what: str) -> None:
     if amount > limit:

@@ -32,13 +32,6 @@ uint to_bits_bfloat16(float x) {
 uint bits_at(uvec4 words, int i, int width) { return words[i * width / 32] >> (i * width % 32); }
 float half_at(uvec4 words, int i) { return unpackHalf2x16(words[i / 2])[i % 2]; }
 
-#ifdef HAS_INT64
-int64_t from_bits_int64(uvec2 bits) { return int64_t(packUint2x32(bits)); }
-uint64_t from_bits_uint64(uvec2 bits) { return packUint2x32(bits); }
-uvec2 to_bits_int64(int64_t x) { return unpackUint2x32(uint64_t(x)); }
-uvec2 to_bits_uint64(uint64_t x) { return unpackUint2x32(x); }
-#endif
-
 #ifdef HAS_FLOAT64
 double from_bits_float64(uvec2 bits) { return packDouble2x32(bits); }
 uvec2 to_bits_float64(double x) { return unpackDouble2x32(x); }

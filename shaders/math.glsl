@@ -73,10 +73,6 @@ float with_sign_of(float magnitude, float x) {
 FLOAT_FUNCTIONS(float)
 INTEGER_FUNCTIONS(int, uint)
 INTEGER_FUNCTIONS(uint, uint)
-#ifdef HAS_INT64
-INTEGER_FUNCTIONS(int64_t, uint64_t)
-INTEGER_FUNCTIONS(uint64_t, uint64_t)
-#endif
 #ifdef HAS_FLOAT64
 bool op_isnan(double x) { return isnan(x); }
 bool op_isinf(double x) { return isinf(x); }
@@ -197,6 +193,29 @@ float op_pow(float base, float exponent) {
     return odd ? with_sign_of(magnitude, base) : magnitude;
 }
 
+// A whole number of quarter turns and an angle, which together point the same way as x.
+// The significand is multiplied by only those bits of 2 / pi that matter at its exponent.
+vec2 reduced_huge_angle(float x) {
+    const uint TWO_OVER_PI[8] = {
+        0u, 0xA2F9836Eu, 0x4E441529u, 0xFC2757D1u, 0xF534DDC0u, 0xDB629599u, 0x3C439041u, 0xFE5163ABu};
+    int exponent;
+    uint significand = uint(frexp(abs(x), exponent) * 16777216.0);
+    int first = clamp(exponent + 6, 0, 134), shift = first % 32;  // the bit that is worth 2 turns
+    uint carry = 0u, words[3];
+    [[unroll]] for (int i = 2; i >= 0; i--) {
+        int word = first / 32 + i;
+        uint bits = TWO_OVER_PI[word] << shift | TWO_OVER_PI[word + 1] >> 1 >> (31 - shift);
+        uint high, low;
+        umulExtended(significand, bits, high, low);
+        words[i] = low + carry;
+        carry = high + uint(words[i] < low);
+    }
+    uint turns = (words[0] + (1u << 29)) >> 30;
+    int coarse = int(words[0] - (turns << 30)) + int(words[1] >> 31);
+    float fraction = ldexp(float(coarse) + ldexp(float(int(words[1])), -32), -30);
+    return sign(x) * vec2(turns, fraction * (PI / 2.0));
+}
+
 // The sine of x plus some quarter turns. Vulkan's is inexact near zero and unbounded past pi.
 float shifted_sine(float x, int quarter_turns) {
     // A quarter turn in parts so short that their products with up to 2^16 are exact.
@@ -209,8 +228,10 @@ float shifted_sine(float x, int quarter_turns) {
         rest = rest - coarse * PARTS[i];
         rest = rest - (turns - coarse) * PARTS[i];
     }
-    float angle = clamp(rest, -PI / 2.0, PI / 2.0);
-    int quadrant = int(turns - coarse) + quarter_turns;
+    const float HUGE_ANGLE = 4194304.0;  // from here on, `turns` may be off by one
+    vec2 reduced = abs(x) < HUGE_ANGLE ? vec2(turns - coarse, rest) : reduced_huge_angle(x);
+    float angle = reduced.y;
+    int quadrant = int(reduced.x) + quarter_turns;
     bool cosine = (quadrant & 1) != 0;
     float series = 1.0;
     [[unroll]] for (int n = 12; n >= 2; n -= 2) {

@@ -29,6 +29,11 @@
 #extension GL_EXT_spirv_intrinsics : require
 {% endif %}
 {% endif %}
+{% if capabilities.keeps_nan %}
+#extension GL_EXT_spirv_intrinsics : require
+// SignedZeroInfNanPreserve, as a capability and as the execution mode of 32-bit floats.
+spirv_execution_mode(capabilities = [4466], 4461, 32);
+{% endif %}
 
 const int THREADS = {{ threads }};
 layout(local_size_x = THREADS) in;

@@ -13,7 +13,7 @@ Entry entry_at(int row, int position) {
 {% if runs.words == 2 %}
     return Entry(position, load_key(row, position)[0]);
 {% else %}
-    return Entry(position, unpackUint2x32(load_key(row, position)[0]), 0);
+    return Entry(position, to_bits_uint64(load_key(row, position)[0]), 0);
 {% endif %}
 }
 

@@ -15,6 +15,13 @@ void report_overflow() {
     if (overflowed) status[{{ words.OVERFLOW.value }}] = 1;
 }
 
+// A driver that caps loops lets none go round twice once the cap is reached.
+void report_cut_loops() {
+    uint two = gl_NumWorkGroups.z + 1u, laps = 0u;  // which the compiler cannot know
+    while (laps < two) laps++;
+    if (laps != 2u) status[{{ words.CUT_SHORT.value }}] = 1;
+}
+
 // Counts a negative index from the end, and replaces one out of range by 0.
 int checked_index(int index, int limit, bool used) {
     int position = index < 0 ? index + limit : index;
@@ -33,10 +40,13 @@ int checked_index(uint index, int limit, bool used) {
 
 #ifdef HAS_INT64
 int checked_index(int64_t index, int limit, bool used) {
-    return checked_index(int(clamp(index, -int64_t(INT_MAX) - 1, int64_t(INT_MAX))), limit, used);
+    ivec2 words = ivec2(to_bits_int64(index));
+    int saturated = words.y < 0 ? ~INT_MAX : INT_MAX;
+    return checked_index(words.y == words.x >> 31 ? words.x : saturated, limit, used);
 }
 
 int checked_index(uint64_t index, int limit, bool used) {
-    return checked_index(int(min(index, uint64_t(INT_MAX))), limit, used);
+    uvec2 words = to_bits_uint64(index);
+    return checked_index(words.y == 0u ? words.x : uint(INT_MAX), limit, used);
 }
 #endif

@@ -15,7 +15,7 @@ from onnx2gpu.importer.values import Data, Value
 from onnx2gpu.limits import MAX_ELEMENTS, check_limit
 from onnx2gpu.model import Body, Node
 from onnx2gpu_runtime.arrays import DeviceArray
-from onnx2gpu_runtime.errors import InputError, ModelError
+from onnx2gpu_runtime.errors import InputError, ModelError, UnsupportedError
 from onnx2gpu_runtime.plan import Array, Extents, Reported, Status
 from onnx2gpu_runtime.workspace import Workspace
 
@@ -128,6 +128,10 @@ class Runner:
         """The first report counts, as later ones may follow from it."""
         first = min(reported.reports)
         words, nodes = reported.reports[first], segment.blueprint.kernels[first].nodes
+        if words[Status.CUT_SHORT]:
+            raise UnsupportedError(
+                f"node {' or '.join(map(repr, nodes))} needs longer loops than this driver runs"
+            ) from None
         if not words[Status.OVERFLOW]:
             raise InputError(
                 f"index {words[Status.INDEX]} is out of range for an axis of length "

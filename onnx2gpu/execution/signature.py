@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnx2gpu.graph.dtypes import is_float
-from onnx2gpu.graph.sizes import Scope, Size, hint, product
+from onnx2gpu.graph.sizes import Scope, Size, hint, product, require
 from onnx2gpu.graph.tensor import Constant, Input, Tensor, constant
 from onnx2gpu.importer.tracer import Opaque, Traced
 from onnx2gpu.importer.values import Data, SharedList, Value
@@ -75,7 +75,7 @@ class Signature:
             volume, least = self._volume(is_first), 1
             while least * VOLUME_STEP <= hint(volume):
                 least *= VOLUME_STEP
-            _guard(least <= volume < least * VOLUME_STEP)
+            require(least <= volume < least * VOLUME_STEP)
 
     def bind(self, values: Mapping[str, Value]) -> tuple[tuple[object, ...], list[Any]]:
         """A quick stand-in for everything that the guards look at, and the arguments."""
@@ -135,17 +135,12 @@ class Signature:
         if label is None or symbol < 1:
             return int(symbol)
         length = self._lengths.setdefault((label, shape[axis]), symbol)
-        _guard(symbol == length)
+        require(symbol == length)
         return length
 
 
 def on_host(data: Data) -> Array:
     return data.numpy() if isinstance(data, DeviceArray) else data
-
-
-def _guard(holds: bool) -> None:
-    """Comparing sizes is what adds a guard, so it must happen even where asserts are off."""
-    assert holds
 
 
 def _numbers(data: Data) -> list[Any]:

@@ -65,7 +65,12 @@ class Lookup(Tensor):
 
     def __init__(self, x: Tensor, coordinates: Sequence[Tensor | int], shape: Shape) -> None:
         super().__init__(shape, x.dtype, x, *(c for c in coordinates if isinstance(c, Tensor)))
-        self.coordinates = coordinates
+        self._followed = [c if isinstance(c, int) else None for c in coordinates]
+
+    @property
+    def coordinates(self) -> list[Tensor | int]:
+        indices = iter(self.inputs[1:])
+        return [next(indices) if axis is None else axis for axis in self._followed]
 
 
 class Iota(Tensor):

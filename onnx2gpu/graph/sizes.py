@@ -102,7 +102,7 @@ class Call(Atom):
         )
 
     @property
-    def bounds(self) -> Bounds:  # type: ignore[override]
+    def bounds(self) -> Bounds:
         return self._position_bounds if self.variables else self._bounds()
 
     @cached_property
@@ -231,7 +231,7 @@ Shape: TypeAlias = tuple[Size, ...]
 
 def hint(size: Size) -> int:
     """Today's value, without a guard: for choices that affect speed and nothing else."""
-    return size.value if isinstance(size, Expr) else size  # type: ignore[no-any-return]
+    return size.value if isinstance(size, Expr) else size
 
 
 def require(decision: bool) -> None:

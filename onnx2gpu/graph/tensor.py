@@ -5,18 +5,20 @@ Nodes are built through functions, which fold what is known on the host instead 
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from onnx2gpu.graph import scalars
 from onnx2gpu.graph.dtypes import BOOL, FLOAT32, INT64, DType, is_float, is_integer
 from onnx2gpu.graph.sizes import Call, Expr, Shape, Size, hint, product, same, same_shape
+from onnx2gpu.limits import MAX_FOLDED_BYTES, MAX_FOLDED_STEPS
 from onnx2gpu_runtime.errors import ModelError
 from onnx2gpu_runtime.plan import Array
 
@@ -58,6 +60,12 @@ class Tensor:
     @property
     def is_empty(self) -> bool:
         return same(self.size, 0)
+
+    def with_inputs(self, inputs: Sequence[Tensor]) -> Self:
+        """The same node of other tensors, which hold the same values as its own."""
+        twin = copy.copy(self)
+        twin.inputs, twin.serial = tuple(inputs), next(_serials)
+        return twin
 
     def __add__(self, other: Operand) -> Tensor:
         return apply("add", self, other)
@@ -124,8 +132,12 @@ class Input(Tensor):
 class Constant(Tensor):
     """A known array. A large one is loaded anew each time, so that no copy stays in memory."""
 
-    def __init__(self, key: str, shape: Shape, dtype: DType, load: Callable[[], Array]) -> None:
+    def __init__(
+        self, key: str, shape: Shape, dtype: DType, load: Callable[[], Array], steps: int = 0
+    ) -> None:
         super().__init__(shape, dtype)
+        self.steps = steps
+        """How many operations loading it takes."""
         self.key = key
         """Equal keys mean equal contents, in every trace of a model."""
         self.load, self.is_fixed = load, True
@@ -211,14 +223,17 @@ def fold(
     def load() -> Array:
         return np.asarray(function(*(x.load() for x in constants)), dtype)
 
-    stored = sum(hint(x.size) * x.dtype.itemsize for x in inputs)
-    if size > SMALL and size * dtype.itemsize > growth * stored:
-        return None
     if size <= SMALL:
         data = load()
         key = digest(description, shape, dtype.name, [x.key for x in constants])
         return Constant(key, shape, dtype, lambda: data)
-    return Constant(digest(description, shape, [x.key for x in constants]), shape, dtype, load)
+    stored = [hint(x.size) * x.dtype.itemsize for x in inputs]
+    room = min(growth * sum(stored), max(MAX_FOLDED_BYTES, *stored))
+    steps = 1 + sum(x.steps for x in constants)
+    if size * dtype.itemsize > room or steps > MAX_FOLDED_STEPS:
+        return None
+    key = digest(description, shape, [x.key for x in constants])
+    return Constant(key, shape, dtype, load, steps)
 
 
 def dimensions(shape: Iterable[Size]) -> Shape:
@@ -268,7 +283,7 @@ def elementwise(function: str, shape: Shape, dtype: DType, *inputs: Tensor) -> T
             return Elementwise(function, shape, dtype, *inputs)
         each = np.frompyfunc(partial(_on_sizes, function, dtype, inputs), len(inputs), 1)
     else:
-        each = partial(scalars.compute, function, dtype)  # type: ignore[assignment]
+        each = partial(scalars.compute, function, dtype)
     lengths = tuple(map(hint, shape))
     folded = fold(
         (function, dtype.name), lambda *a: np.broadcast_to(each(*a), lengths), inputs, shape, dtype

@@ -11,6 +11,7 @@ from onnx2gpu.planner.conversions import place_conversion
 from onnx2gpu.planner.fusion import fuse
 from onnx2gpu.planner.kernel import Context, Kernel, Options
 from onnx2gpu.planner.kernels import build
+from onnx2gpu.planner.lookups import within_bindings
 from onnx2gpu.planner.packing import Storage
 from onnx2gpu.planner.schedule import stages
 from onnx2gpu_runtime.plan import Binding, Buffer, Dispatch, Extents, Plan, Role
@@ -20,6 +21,7 @@ class Blueprint:
     """`outputs` are neither empty nor inputs; each has the role that it leaves the plan in."""
 
     def __init__(self, outputs: Mapping[Tensor, Role], options: Options) -> None:
+        outputs = within_bindings(outputs, options.capabilities.max_bindings)
         context = _build_kernels(outputs, options)
         staged = stages(context.kernels)
         self.kernels: list[Kernel] = [kernel for stage in staged for kernel in stage]
@@ -50,12 +52,16 @@ class Blueprint:
         self._arena = arrange(self.lifetimes, today, capabilities.alignment)
         self._ranks = [x.rank for x in outputs]
         self._turns = {i: k.turns for i, k in enumerate(self.kernels) if k.turns is not None}
+        self._operations = {
+            i: k.operations for i, k in enumerate(self.kernels) if hint(k.operations)
+        }
         self.sizes: list[Size] = [
             *(storage.nbytes for storage in numbers),
             *(kernel.groups for kernel in self.kernels),
             *(constant for kernel in self.kernels for constant in kernel.constants),
             *(length for x in outputs for length in x.shape),
             *self._turns.values(),
+            *self._operations.values(),
         ]
         """What `extents` needs the values of."""
 
@@ -66,7 +72,9 @@ class Blueprint:
         constants = [list(islice(rest, len(kernel.constants))) for kernel in self.kernels]
         shapes = [tuple(islice(rest, rank)) for rank in self._ranks]
         turns = dict(zip(self._turns, rest, strict=False))
-        return Extents(nbytes, *self._arena.offsets(nbytes), groups, constants, shapes, turns)
+        operations = dict(zip(self._operations, rest, strict=False))
+        offsets = self._arena.offsets(nbytes)
+        return Extents(nbytes, *offsets, groups, constants, shapes, turns, operations)
 
     def _grid(self, count: int) -> tuple[int, int]:
         if count <= self._capabilities.max_groups:

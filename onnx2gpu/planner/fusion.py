@@ -15,7 +15,7 @@ from onnx2gpu.graph.convolution import Window
 from onnx2gpu.graph.dtypes import is_float
 from onnx2gpu.graph.movement import Concat, Iota, Lookup, Pad, View
 from onnx2gpu.graph.reduction import Reduce
-from onnx2gpu.graph.sizes import hint, same_shape
+from onnx2gpu.graph.sizes import ceil_div, hint, same_shape
 from onnx2gpu.graph.tensor import Constant, Elementwise, Input, Sizes, Tensor, ancestry
 from onnx2gpu.planner.positions import Chain, keeps_vectors
 from onnx2gpu_runtime.capabilities import Capabilities
@@ -30,6 +30,8 @@ WORTH_A_DISPATCH = 1 << 20
 MAX_INLINED = 96
 """Operations in one kernel; it bounds the time to compile one."""
 MAX_OPERANDS = 24
+MAX_NODES = 144
+"""In one kernel. Each takes a few frames of Python's stack."""
 SHORT_ROW, SHORT_LAST_AXIS = 4096, 32_768
 """One workgroup can make several passes over such a row in the time of a few dispatches."""
 
@@ -210,8 +212,7 @@ def _best_place(node: Tensor, fusion: Fusion) -> Tensor:
 
 def _store_at_limits(fusion: Fusion, capabilities: Capabilities) -> None:
     """Cut kernels that would need too many bindings or too much code."""
-    result_and_status = 2
-    budget = min(capabilities.max_bindings - result_and_status, MAX_OPERANDS)
+    part_bytes = capabilities.max_binding_bytes
     parts: dict[Tensor, frozenset[Tensor]] = {}
 
     def is_operand(x: Tensor) -> bool:
@@ -220,12 +221,25 @@ def _store_at_limits(fusion: Fusion, capabilities: Capabilities) -> None:
     def gather(node: Tensor) -> frozenset[Tensor]:
         return frozenset(node.inputs).union(*(parts[x] for x in node.inputs if not is_operand(x)))
 
+    def bindings(x: Tensor) -> int:
+        nbytes = hint(x.size) * x.dtype.itemsize
+        return 1 if nbytes <= part_bytes // 2 else 2 * ceil_div(nbytes, part_bytes)  # with padding
+
     def load(inside: frozenset[Tensor]) -> float:
-        return max(sum(map(is_operand, inside)) / budget, len(inside) / (2 * MAX_INLINED))
+        operands = sum(bindings(x) for x in inside if is_operand(x))
+        return max(operands / budget, len(inside) / MAX_NODES)
+
+    def is_worth_cutting(x: Tensor) -> bool:
+        if is_operand(x):
+            return False
+        binds_status = any(isinstance(y, Lookup) for y in (x, *parts[x]))
+        return binds_status or load(parts[x]) > bindings(x) / budget
 
     for node in fusion.order:
+        result_and_status = bindings(node) + 1
+        budget = min(max(capabilities.max_bindings - result_and_status, 1), MAX_OPERANDS)
         while load(inside := gather(node)) > 1:
-            cuts = [x for x in node.inputs if not is_operand(x) and load(parts[x]) > 1 / budget]
+            cuts = list(filter(is_worth_cutting, node.inputs))
             if not cuts:
                 break
             fusion.stored.add(max(cuts, key=lambda x: load(parts[x])))

@@ -38,6 +38,9 @@ _ON_FLOAT64 = {
     *("abs", "sign", "div", "mod", "fmod", "min", "max", "isnan", "isinf"),
     *("exp", "expm1", "log", "log1p", "sigmoid", "tanh"),
 }
+_CALLED_ON_64_BITS = {"add", "sub", "mul", "neg", "less", "less_equal"}
+ON_WORD_PAIRS = {*_OPERATORS, "cast", "bitcast", "abs", "min", "max"}
+"""What `int64.glsl` can do without the device's help."""
 _CANNOT_WRAP = {"where", "min", "max", "and", "or", "xor", "mod", "fmod", "sign", "shift_right"}
 
 
@@ -53,12 +56,19 @@ def type_name(dtype: DType) -> str:
     return f"{name}64_t" if dtype.itemsize == 8 else name
 
 
+def is_long(dtype: DType) -> bool:
+    return is_integer(dtype) and dtype.itemsize == 8
+
+
 def literal(number: float, dtype: DType) -> str:
     name = type_name(dtype)
     if name == "bool":
         return "true" if number else "false"
+    if is_long(dtype):
+        high, low = divmod(int(number) % 2**64, 2**32)
+        return f"from_bits_{dtype.name}(uvec2({low}u, {high}u))"
     if is_integer(dtype):
-        suffix = {"int": "", "uint": "u", "int64_t": "l", "uint64_t": "ul"}[name]
+        suffix = "u" if name == "uint" else ""
         if number < 0 and number == np.iinfo(dtype).min:  # its magnitude is no valid literal
             return f"({int(number) + 1}{suffix} - 1)"
         text = f"{int(number)}{suffix}"
@@ -83,14 +93,22 @@ def call(function: str, dtype: DType, operand: DType, arguments: list[str]) -> s
         return _ON_BOOLS[function].format(*arguments)
     if function.startswith("shift"):
         arguments = [*arguments, str(8 * dtype.itemsize)]
-    text = _OPERATORS.get(function, f"op_{function}({', '.join(['{}'] * len(arguments))})")
-    text = text.format(*arguments)
+    if function in _OPERATORS and not (is_long(operand) and function in _CALLED_ON_64_BITS):
+        text = _OPERATORS[function].format(*arguments)
+    else:
+        text = f"op_{function}({', '.join(arguments)})"
     return text if function in _CANNOT_WRAP else _wrapped(text, dtype)
 
 
 def _cast(text: str, source: DType, target: DType) -> str:
     if is_float(source) and is_integer(target) and target.itemsize < 4:
         text = f"int({text})"
+    elif is_long(target):
+        text = f"widened({text})"
+    elif is_long(source) and is_float(target):
+        text = f"to_{type_name(target)}({text})"
+    elif is_long(source) and target == BOOL:
+        text = f"{text} != {literal(0, source)}"
     text = f"{type_name(target)}({text})"
     if target in (FLOAT16, BFLOAT16):
         return f"from_bits_{target.name}(to_bits_{target.name}({text}))"

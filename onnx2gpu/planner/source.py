@@ -12,7 +12,7 @@ from onnx2gpu.graph.host import pinned
 from onnx2gpu.graph.sizes import Call, Expr, Size, ceil_div, terms_of
 from onnx2gpu.limits import MAX_ELEMENTS
 from onnx2gpu.planner.packing import VECTOR_BYTES, Storage
-from onnx2gpu.planner.scalar_text import literal, type_name
+from onnx2gpu.planner.scalar_text import ON_WORD_PAIRS, call, is_long, literal, type_name
 from onnx2gpu_runtime.capabilities import Capabilities
 from onnx2gpu_runtime.errors import UnsupportedError
 from onnx2gpu_runtime.plan import MAX_CONSTANTS, Role, Status
@@ -102,10 +102,18 @@ class Source:
         self._types.add(name := type_name(dtype))
         return name
 
+    def call(self, function: str, dtype: DType, operand: DType, arguments: list[str]) -> str:
+        """As `scalar_text.call`, if the device can."""
+        if is_long(operand) and not self.capabilities.int64 and function not in ON_WORD_PAIRS:
+            raise UnsupportedError(f"{function} of {operand} needs a device with 64-bit integers")
+        self.type(operand)
+        return call(function, dtype, operand, arguments)
+
     def size(self, size: Size) -> str:
         """An expression without positions."""
         if isinstance(size, int):
-            return literal(size, INT32)
+            # A greater one is a stride that only position 0 takes, so it may wrap around.
+            return literal((size + 2**31) % 2**32 - 2**31, INT32)
         terms = (
             " * ".join([*(self._pushed(atom.expr) for atom in m), *[str(c)] * (c != 1 or not m)])
             for m, c in terms_of(size).items()
@@ -119,7 +127,7 @@ class Source:
             if name == "float":
                 return f"intBitsToFloat({self._pushed(Call(_float_bits, number).expr)})"
             if not is_float(dtype) and -MAX_ELEMENTS <= number <= MAX_ELEMENTS:
-                return f"{name}({self._pushed(number)})"
+                return call("cast", dtype, INT32, [self._pushed(number)])
             number = pinned(number)
         if name == "float" and len(self.constants) < _MAX_PUSHED_NUMBERS:
             with np.errstate(over="ignore"):
@@ -133,6 +141,8 @@ class Source:
     def render(self, template: str, groups: Size, repeats: bool, **parameters: Any) -> str:
         """`parameters` has at least `threads`, and `subgroup`, which is None if unused."""
         capabilities = self.capabilities
+        if capabilities.max_loop_iterations and self.bindings < capabilities.max_bindings:
+            self.enable_reports()
         context = {"size": self.size, "functions": "\n".join(self.functions), **parameters}
         body = _templates().get_template(template).render(context)
         folded = None if groups <= capabilities.max_groups else self.size(groups)
@@ -142,6 +152,7 @@ class Source:
                 buffer=access,
                 type=type_name(access.storage.dtype),
                 part_bytes=capabilities.max_binding_bytes,
+                qualified=capabilities.access_qualifiers,
                 size=self.size,
             )
             for access in self.accesses.values()
@@ -164,8 +175,6 @@ class Source:
 
     def _check_limits(self) -> None:
         capabilities = self.capabilities
-        if self._types & {"int64_t", "uint64_t"} and not capabilities.int64:
-            raise UnsupportedError("this device has no 64-bit integers")
         if "double" in self._types and not capabilities.float64:
             raise UnsupportedError("this device has no float64")
         if len(self.constants) > MAX_CONSTANTS:

@@ -126,6 +126,13 @@ def is_zero(value: Value) -> bool:
     return isinstance(value, Number) and same(value.number, 0)
 
 
+def looks_like_zero(value: Apply) -> bool:
+    """Drivers take `x - x` and `x * 0` for zero unless told not to, though x may be NaN."""
+    if value.function == "sub":
+        return value.arguments[0] is value.arguments[1]
+    return value.function == "mul" and any(map(is_zero, value.arguments))
+
+
 def loads(value: Value) -> Iterator[Load]:
     seen, pending = {value}, [value]
     while pending:

@@ -38,6 +38,7 @@ def capabilities(adapter: Adapter) -> Capabilities:
         float16="shaderFloat16" in features,
         float64="shaderFloat64" in features,
         int64="shaderInt64" in features,
+        keeps_nan=bool(adapter.core_1_2.shaderSignedZeroInfNanPreserveFloat32),
         memory_model="vulkanMemoryModel" in features,
         max_threads=max_threads,
         max_groups=min(limits.maxComputeWorkGroupCount[0], _MAX_INT32),
@@ -87,7 +88,7 @@ def _matrix_unit(adapter: Adapter) -> MatrixUnit | None:
     if not sides:
         return None
     side = min(sides, key=lambda side: abs(side - _PREFERRED_FRAGMENT))
-    bfloat16 = "shaderBFloat16CooperativeMatrix" in adapter.features
+    bfloat16 = {"shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"} <= adapter.features
     return MatrixUnit(side, side, side, bfloat16 and (_BFLOAT16_COMPONENT, side) in squares)
 
 
