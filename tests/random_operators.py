@@ -1,0 +1,377 @@
+"""The steps that random graphs grow by. Each takes a graph and a float32 value, and gives one."""
+
+import math
+
+import numpy as np
+from onnx import TensorProto
+
+from tests.random_graphs import Graph, need
+
+MAX_STEPS = 10
+STEPS = []
+
+
+def random_graph(seed):
+    graph, first = Graph(seed), None
+    while first is None:
+        first = graph.attempt(_first_input)
+    pool, steps = [first], graph.random.randint(2, MAX_STEPS)
+    while len(pool) <= steps:
+        # Going back to an earlier value makes branches, which `binary` and `concat` join.
+        x = pool[-1] if graph.chance(0.75) else graph.pick(*pool)
+        if result := graph.attempt(graph.pick(*STEPS), x):
+            pool.append(result)
+    return graph
+
+
+def _first_input(g):
+    rank = g.pick(1, 2, 2, 3, 3, 3, 4, 4, 4, 4, 4, 5)
+    if rank >= 3 and g.chance(0.7):
+        spatial = [g.length(17 if rank < 5 else 7) for _ in range(rank - 2)]
+        return g.input([g.length(3), g.length(40, may_be_open=False), *spatial])
+    return g.input([g.length() for _ in range(rank)])
+
+
+def step(weight):
+    def register(function):
+        STEPS.extend([function] * weight)
+        return function
+
+    return register
+
+
+def _axis(g, x):
+    need(x.rank)
+    return g.random.randrange(-x.rank, x.rank)
+
+
+def _axes(g, x):
+    need(x.rank)
+    return g.random.sample(range(x.rank), g.random.randint(1, x.rank))
+
+
+def _earlier(g, suits):
+    options = [y for y in g.values + g.inputs if y.dtype == np.float32 and suits(y)]
+    return g.pick(*options) if options and g.chance(0.7) else None
+
+
+def _partner(g, x):
+    """A value that broadcasts with `x`."""
+
+    def broadcasts(y):
+        pairs = zip(x.shape[::-1], y.shape[::-1], strict=False)
+        return y is not x and all(a == b or 1 in (a, b) for a, b in pairs)
+
+    shape = [g.pick(1, n, n) for n in x.shape[g.random.randint(0, x.rank) :]]
+    return _earlier(g, broadcasts) or g.operand(shape)
+
+
+def _length(g, x, axis):
+    """As a tensor of one element."""
+    return g.add("Gather", g.add("Shape", x), [axis])
+
+
+@step(5)
+def unary(g, x):
+    if g.chance(0.4):
+        return g.add(g.pick("Relu", "Neg", "Abs", "Identity"), x, exact=True)
+    if g.chance(0.2):
+        return g.add("Clip", x, g.pick(None, -0.5), g.pick(None, 1.5), exact=True)
+    if g.chance(0.2):
+        return g.add(g.pick("Sqrt", "Log", "Reciprocal"), g.add("Add", g.add("Abs", x), 1.0))
+    smooth = "Sigmoid Tanh Erf Gelu HardSwish HardSigmoid LeakyRelu Softplus Elu Sin Cos Mish"
+    return g.add(g.pick(*smooth.split()), x)
+
+
+@step(7)
+def binary(g, x):
+    operands = g.random.sample([x, _partner(g, x)], 2)
+    if g.chance(0.1):
+        return g.add("Div", operands[0], g.add("Add", g.add("Abs", operands[1]), 1.0))
+    if g.chance(0.15):
+        return g.add(g.pick("Sum", "Mean"), *operands, *(_partner(g, x) for _ in range(3)))
+    operator = g.pick("Add", "Add", "Sub", "Mul", "Min", "Max")
+    return g.add(operator, *operands, exact=operator in ("Min", "Max"))
+
+
+@step(2)
+def choose(g, x):
+    y = _partner(g, x)
+    if x.is_exact and y.is_exact:
+        condition = g.add(g.pick("Less", "Equal", "GreaterOrEqual"), x, y)
+    else:
+        condition = g.input(y.shape, lambda shape: g.numbers.random(shape) < 0.5)
+    return g.add("Where", condition, x, _partner(g, x), exact=True)
+
+
+@step(2)
+def integers(g, x):
+    need(x.is_exact)
+    kind = g.pick(*(getattr(TensorProto, name) for name in ("INT8", "INT32", "INT64", "BOOL")))
+    y = g.add("Cast", g.add("Mul", x, 4.0), to=kind)
+    for _ in range(g.pick(1, 2)):
+        y = g.pick(transpose, slice_, reshape, gather, tile)(g, y)
+    if kind == TensorProto.INT32:
+        y = g.add(g.pick("ReduceSum", "ReduceMax"), y, _axes(g, y))
+        need(all(np.abs(array.astype(np.int64)).max(initial=0) < 2048 for array in y.arrays))
+    return g.add("Cast", y, to=TensorProto.FLOAT, exact=True)
+
+
+@step(2)
+def half_precision(g, x):
+    """A stretch that the model itself declares as float16."""
+    need(x.is_exact)
+    y = g.add("Cast", x, to=TensorProto.FLOAT16, exact=True)
+    for _ in range(g.pick(1, 2, 3)):
+        y = g.pick(transpose, slice_, reshape, gather, tile)(g, y)
+    return g.add("Cast", y, to=TensorProto.FLOAT, exact=True)
+
+
+def _window(g, x, dilates=True):
+    need(x.rank >= 3 and min(x.least[1:]) > 0)
+    rank = x.rank - 2
+    sizes = (1, 1, 2, 3, 3, 3, 5, 18) if rank == 1 else (1, 1, 2, 3, 3, 3, 5)[: 9 - rank]
+    kernel = [g.pick(*sizes) for _ in range(rank)]
+    dilations = [g.pick(1, 1, 1, 2) if dilates else 1 for _ in kernel]
+    pads = [g.pick(0, k // 2, k - 1) for k in kernel * 2]
+    for i, (k, dilation) in enumerate(zip(kernel, dilations, strict=True)):
+        need(x.least[2 + i] + pads[i] + pads[rank + i] > (k - 1) * dilation)
+    strides = [g.pick(1, 1, 1, 2, 2, 3) for _ in kernel]
+    return {"kernel_shape": kernel, "dilations": dilations, "pads": pads, "strides": strides}
+
+
+@step(22)
+def convolution(g, x):
+    window, channels = _window(g, x), x.fixed(1)
+    groups = g.pick(1, 1, 1, channels, g.pick(*(n for n in range(1, 9) if channels % n == 0)))
+    outputs = groups * (g.pick(1, 1, 2) if groups == channels else g.length(40 // groups, False))
+    kernel, bias = window["kernel_shape"], g.operand([outputs]) if g.chance(0.6) else None
+    fan_in = channels // groups * math.prod(kernel)
+    if g.chance(0.8):
+        weights = g.operand([outputs, channels // groups, *kernel], fan_in)
+        return g.add("Conv", x, weights, bias, group=groups, **window)
+    weights = g.operand([channels, outputs // groups, *kernel], fan_in)
+    extra = [g.random.randrange(stride) for stride in window["strides"]]
+    return g.add("ConvTranspose", x, weights, bias, group=groups, output_padding=extra, **window)
+
+
+@step(10)
+def pool(g, x):
+    window = _window(g, x, dilates=False)
+    if g.chance(0.2):
+        return g.add(g.pick("GlobalAveragePool", "GlobalMaxPool"), x)
+    if g.chance(0.5):
+        return g.add("MaxPool", x, exact=True, ceil_mode=g.pick(0, 1), **window)
+    return g.add("AveragePool", x, count_include_pad=g.pick(0, 1), **window)
+
+
+@step(4)
+def residual_block(g, x):
+    """Branches of the same shape meet in an epilogue."""
+    channels, rank = x.fixed(1), x.rank - 2
+    need(rank > 0 and min(x.least[1:]))
+
+    def branch(y):
+        side, groups = g.pick(1, 3), g.pick(1, channels)
+        fan_in = channels // groups * side**rank
+        weights = g.operand([channels, channels // groups, *[side] * rank], fan_in)
+        y = g.add("Conv", y, weights, group=groups, pads=[side // 2] * 2 * rank)
+        return g.pick(unary, binary)(g, y) if g.chance(0.5) else y
+
+    if g.chance(0.3):
+        return g.add("Mul", x, g.add("Sigmoid", branch(g.add("GlobalAveragePool", x))))
+    return g.add("Add", branch(x), branch(x) if g.chance(0.5) else x)
+
+
+@step(8)
+def product(g, x):
+    need(x.rank and x.least[-1])  # ONNX Runtime may leave a sum of nothing unwritten
+    depth, columns = x.shape[-1], g.length(70)
+    if x.rank == 2 and g.chance(0.4):
+        flipped = g.pick(0, 1)
+        weights = g.operand([depth, columns][:: -1 if flipped else 1], depth)
+        return g.add("Gemm", x, weights, g.operand([columns]), transB=flipped, alpha=0.5, beta=2.0)
+    if x.rank >= 2 and g.chance(0.25):
+        other = _earlier(g, lambda y: y.rank == x.rank and y.shape[-1] == depth) or x
+        order = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
+        return g.add("MatMul", g.add("Mul", x, 0.125), g.add("Transpose", other, perm=order))
+    batch = [g.pick(1, n, n) for n in x.shape[:-2]] if g.chance(0.4) else []
+    if x.rank >= 2 and x.least[-2] and g.chance(0.2):
+        return g.add("MatMul", g.operand([*batch, columns, x.shape[-2]], x.shape[-2]), x)
+    return g.add("MatMul", x, g.operand([*batch, depth, columns], depth))
+
+
+@step(2)
+def attention(g, x):
+    need(x.rank >= 2 and min(x.least[-2:]))
+    keys = g.add("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+    scores = g.add("MatMul", g.add("Tanh", x), g.add("Div", keys, x.scale * x.least[-1] ** 0.5))
+    return g.add("MatMul", g.add("Softmax", binary(g, scores)), x)
+
+
+@step(5)
+def reduction(g, x):
+    axes = _axes(g, x)
+    operator = "Reduce" + g.pick("Sum", "Mean", "Mean", "Max", "Min", "L2", "LogSumExp")
+    need(operator == "ReduceSum" or all(x.least[axis] for axis in axes))
+    exact = operator in ("ReduceMax", "ReduceMin")
+    reduced = g.add(operator, x, axes, keepdims=g.pick(0, 1, 1), exact=exact)
+    return g.add("Sub", x, reduced) if reduced.rank == x.rank and g.chance(0.4) else reduced
+
+
+@step(1)
+def order(g, x):
+    axis = _axis(g, x)
+    need(x.is_exact and min(x.least))
+    if g.chance(0.5):
+        places = g.add(g.pick("ArgMax", "ArgMin"), x, axis=axis, select_last_index=g.pick(0, 1))
+    else:
+        g.add("TopK", x, [g.random.randint(1, x.least[axis])], axis=axis, outputs=2)
+        places = g.values[-1]
+    return g.add("GatherElements", x, places, axis=axis, exact=True)
+
+
+@step(1)
+def running_total(g, x):
+    return g.add("CumSum", x, _axis(g, x), exclusive=g.pick(0, 1), reverse=g.pick(0, 1))
+
+
+@step(6)
+def normalization(g, x):
+    axis, kind = _axis(g, x), g.pick("Softmax", "LogSoftmax", "Layer", "Instance", "Batch")
+    if kind.endswith("Softmax"):
+        return g.add(kind, x, axis=axis)
+    shape = x.shape[axis:] if kind == "Layer" else [x.fixed(1)]
+    need(min(x.least[1:], default=0) and (kind != "Layer" or x.least[axis]))
+    operands = [g.operand(shape), g.operand(shape)]
+    if kind == "Batch":
+        operands += [g.operand(shape), g.numbers.uniform(0.5, 2, shape)]
+    options = {"axis": axis} if kind == "Layer" else {}
+    # A small epsilon would magnify the rounding errors of a row that is nearly constant.
+    return g.add(f"{kind}Normalization", x, *operands, epsilon=0.25, **options)
+
+
+@step(4)
+def transpose(g, x):
+    need(x.rank > 1)
+    return g.add("Transpose", x, perm=g.random.sample(range(x.rank), x.rank), exact=True)
+
+
+@step(5)
+def reshape(g, x):
+    axis, kind = _axis(g, x) % x.rank, g.pick("flatten", "unsqueeze", "split", "merge", "swap")
+    if kind == "flatten":
+        return g.add("Flatten", x, axis=axis, exact=True)
+    if kind == "unsqueeze":
+        return g.add("Unsqueeze", x, [axis], exact=True)
+    lengths = [_length(g, x, i) if isinstance(n, tuple) else [n] for i, n in enumerate(x.shape)]
+    if kind == "split":
+        length = x.fixed(axis)
+        factor = g.pick(*(n for n in range(1, length + 1) if length % n == 0))
+        lengths[axis : axis + 1] = [factor], [length // factor]
+    elif kind == "merge":
+        need(axis + 1 < x.rank)
+        pair = lengths[axis : axis + 2]
+        lengths[axis : axis + 2] = [[-1] if min(x.least) else g.add("Mul", *pair)]
+    else:
+        g.random.shuffle(lengths)
+    return g.add("Reshape", x, g.add("Concat", *lengths, axis=0), allowzero=1, exact=True)
+
+
+@step(4)
+def slice_(g, x):
+    axis, stride = _axis(g, x), g.pick(1, 1, 1, 2, 3, -1, -2)
+    need(stride > 0 or x.least[axis])
+    if g.chance(0.25):
+        need(x.least[axis] > 1)
+        return g.add("Split", x, axis=axis, num_outputs=2, outputs=2, exact=True)
+    start, end = [g.pick(0, 0, 1, 2, 4, 8, -3)], [g.pick(1000, 1000, -1, -2, 4, 8, 9)]
+    if g.chance(0.3):
+        end = g.add("Div", g.add("Add", _length(g, x, axis), [1]), [2])
+    start, end = (start, end) if stride > 0 else (end, g.pick(start, [-1000]))
+    return g.add("Slice", x, start, end, [axis], [stride], exact=True)
+
+
+@step(5)
+def concat(g, x):
+    axis = _axis(g, x) % x.rank
+
+    def others(y):
+        return y.shape[:axis], y.shape[axis + 1 :], y.rank
+
+    parts = [x]
+    for _ in range(g.pick(1, 1, 2, 4)):
+        shape = [*x.shape[:axis], g.length(16), *x.shape[axis + 1 :]]
+        parts.append(_earlier(g, lambda y: others(y) == others(x)) or g.operand(shape))
+    return g.add("Concat", *g.random.sample(parts, len(parts)), axis=axis, exact=True)
+
+
+@step(4)
+def pad(g, x):
+    axes, mode = _axes(g, x)[:2], g.pick("constant", "constant", "reflect", "edge", "wrap")
+    amounts = [g.pick(0, 1, 2, 4, -1 if mode == "constant" else 1) for _ in axes * 2]
+    reach = 1 if mode == "constant" else max(amounts)
+    need(min(x.least) and all(x.least[axis] > 2 * (min(amounts) < 0) for axis in axes))
+    need(mode == "constant" or all(x.least[axis] > reach for axis in axes))
+    return g.add("Pad", x, amounts, g.pick(None, 1.5), axes, mode=mode, exact=True)
+
+
+@step(2)
+def tile(g, x):
+    need(x.rank)
+    if g.chance(0.5):
+        return g.add("Tile", x, [g.pick(1, 1, 2, 3) for _ in x.shape], exact=True)
+    shape = [g.pick(1, 3, 8) if n == 1 else 1 for n in [1] * g.pick(0, 1) + x.shape]
+    return g.add("Expand", x, shape, exact=True)
+
+
+def _indices(g, shape, length):
+    need(length)
+    dtype = g.pick(np.int32, np.int64)
+
+    def draw(lengths):
+        return g.numbers.integers(-length, length, lengths, dtype)
+
+    is_fixed = all(isinstance(n, int) for n in shape)
+    return g.constant(draw(shape)) if is_fixed and g.chance(0.5) else g.input(shape, draw)
+
+
+@step(4)
+def gather(g, x):
+    axis = _axis(g, x) % x.rank
+    if g.chance(0.6):
+        shape = [g.length(9) for _ in range(g.pick(0, 1, 1, 2))]
+        return g.add("Gather", x, _indices(g, shape, x.least[axis]), axis=axis, exact=True)
+    if g.chance(0.5):
+        shape = [*x.shape[:axis], g.length(9), *x.shape[axis + 1 :]]
+        return g.add("GatherElements", x, _indices(g, shape, x.least[axis]), axis=axis, exact=True)
+    need(min(x.least))
+    rows = g.length(9)
+    columns = [_indices(g, [rows, 1], length) for length in x.least[: axis + 1]]
+    columns = [g.add("Cast", column, to=TensorProto.INT64) for column in columns]
+    return g.add("GatherND", x, g.add("Concat", *columns, axis=1), exact=True)
+
+
+@step(1)
+def scatter(g, x):
+    axis = _axis(g, x) % x.rank
+    shape = [*x.shape[:axis], g.length(9), *x.shape[axis + 1 :]]
+    places, combine = _indices(g, shape, x.least[axis]), g.pick("add", "max")
+    return g.add("ScatterElements", x, places, g.operand(shape), axis=axis, reduction=combine)
+
+
+@step(4)
+def resize(g, x):
+    need(x.rank == 4 and min(x.least))
+    if g.chance(0.3):
+        return g.add("DepthToSpace", x, blocksize=2, mode=g.pick("DCR", "CRD"), exact=True)
+    scales = [1.0, 1.0, g.pick(1.0, 2.0, 3.0), 2.0]
+    return g.add("Resize", x, None, scales, mode=g.pick("nearest", "linear"))
+
+
+@step(2)
+def positions(g, x):
+    """Values that come from a shape."""
+    length = g.add("Gather", g.add("Shape", x), _axis(g, x) if g.chance(0.5) else -1)
+    numbers = g.add("Range", 0, length, 1) if g.chance(0.5) else g.add("Mod", length, 3)
+    return g.add("Add", x, g.add("Mul", g.add("Cast", numbers, to=TensorProto.FLOAT), 0.0625))

@@ -1,0 +1,152 @@
+"""Random graphs against ONNX Runtime, each under a random configuration of the planner.
+
+ONNX2GPU_TEST_GRAPHS sets how many the long run takes. `check_graph(seed)` repeats a failure.
+"""
+
+import os
+from collections import Counter
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import seed as with_seed
+from hypothesis import strategies as st
+
+import onnx2gpu
+from onnx2gpu.execution import signature
+from onnx2gpu.planner import conversions, fusion
+from onnx2gpu.planner.kernel import Job
+from onnx2gpu_runtime.device import open_device
+from tests.plan_checker import check_every_plan
+from tests.random_graphs import RUNS
+from tests.random_operators import random_graph
+
+SHORT_RUN = 150
+LONG_RUN = int(os.environ.get("ONNX2GPU_TEST_GRAPHS", "1000"))
+TOLERANCES = {"fp32": 2e-4, "fp16": 1e-2}
+"""Of the largest magnitude that went into a result."""
+
+LIMITS = {
+    "no matrices": {"matrix": None},
+    "no float16": {"matrix": None, "float16": False},
+    "no subgroups": {"matrix": None, "subgroup_size": None},
+    "no memory model": {"matrix": None, "memory_model": False},
+    "no 64 bits": {"int64": False, "float64": False},
+    "4 bindings": {"max_bindings": 4},
+    "16 KiB shared": {"shared_bytes": 16_384, "max_threads": 128},
+    "few groups": {"max_groups": 3},
+    "many multiprocessors": {"multiprocessors": 132},
+}
+CHANCES = dict.fromkeys(LIMITS, 0.15) | {
+    "many multiprocessors": 0.4,
+    "small bindings": 0.15,
+    "tiles of a GPU": 0.04,  # which a software driver is slow to compile
+    "fp16": 0.45,
+    "unfused": 0.15,
+    "as if large": 0.4,
+    "one plan for all sizes": 0.6,
+    "any candidate": 0.6,
+}
+TAKEN = {f"{kind}{way}" for kind in ("Tile", "Sharing") for way in ("", " split")} | {"Blocking"}
+
+
+def capabilities_for(drawn, graph):
+    capabilities = open_device().capabilities
+    for name in drawn & LIMITS.keys():
+        capabilities = replace(capabilities, **LIMITS[name])
+    if "tiles of a GPU" in drawn:
+        capabilities = replace(capabilities, software=False)
+    # Work spaces must fit in one binding: those of a scatter, and of split sums.
+    scatters = any(item.op_type == "ScatterElements" for item in graph.nodes)
+    if "small bindings" in drawn and "4 bindings" not in drawn and not scatters:
+        values = graph.inputs + graph.constants + graph.values
+        largest = max(array.nbytes for x in values for array in x.arrays)
+        half = 1 << max(largest.bit_length() - 2, 10)
+        capabilities = replace(capabilities, max_binding_bytes=half, memory_model=False)
+    return capabilities
+
+
+def configure(patch, graph, random):
+    """Draw a configuration and apply it. The set that it returns grows as kernels are chosen."""
+    drawn = {name for name, chance in CHANCES.items() if random.random() < chance}
+    capabilities = capabilities_for(drawn, graph)
+    patch.setattr(open_device(), "capabilities", capabilities)
+    check_every_plan(patch, capabilities)
+    if "as if large" in drawn:  # Small tensors then get the conversions that large ones do.
+        patch.setattr(conversions, "WORTH_A_DISPATCH", 0)
+        patch.setattr(conversions, "_MIN_REREADS", 0)
+        patch.setattr(fusion, "WORTH_A_DISPATCH", 0)
+    if "one plan for all sizes" in drawn:  # or as many as its guards allow
+        patch.setattr(signature, "VOLUME_STEP", 2**60)
+    choose = Job.choose
+
+    def choose_any(job, problem, candidates):
+        split = [option for option in candidates if getattr(option, "splits", 1) > 1]
+        taken = random.choice(random.choice([candidates, split or candidates]))
+        drawn.add(type(taken).__name__ + " split" * (taken in split))
+        return choose(job, problem, [taken])
+
+    if "any candidate" in drawn:
+        patch.setattr(Job, "choose", choose_any)
+    return drawn
+
+
+def check_graph(seed):
+    """Return what was drawn."""
+    graph, random = random_graph(seed), Random(f"configuration {seed}")
+    with pytest.MonkeyPatch.context() as patch:
+        drawn = configure(patch, graph, random)
+        ends, share = graph.ends(), 1 if "unfused" in drawn else 0.05
+        outputs = [x for x in graph.values if random.random() < share or x in ends]
+        precision = "fp16" if "fp16" in drawn else "fp32"
+        with onnx2gpu.Session(graph.model(outputs), precision=precision) as session:
+            for run in range(RUNS):
+                results = session.run(None, graph.feeds(run))
+                for got, x in zip(results, outputs, strict=True):
+                    error = 0 if x.is_exact else TOLERANCES[precision] * x.scale
+                    place = f"{x.name} in run {run} with {sorted(drawn)}"
+                    np.testing.assert_allclose(
+                        got, x.arrays[run], 0, error, False, place, strict=True
+                    )
+            check_repeatable(session, graph.feeds(RUNS - 1), results)
+    return drawn
+
+
+def check_repeatable(session, feeds, results):
+    """A call full of NaN leaves no trace, and the same input gives the same bits."""
+    spoiled = {name: x * np.nan if x.dtype.kind == "f" else x for name, x in feeds.items()}
+    session.run(None, spoiled)
+    for again, before in zip(session.run(None, feeds), results, strict=True):
+        assert again.tobytes() == before.tobytes()
+
+
+def check_graphs(count, first_seed):
+    drawn = Counter()
+
+    @with_seed(first_seed)
+    @settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],  # A smaller seed is no simpler graph.
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.integers(0, 2**48))
+    def matches_onnx_runtime(seed):
+        drawn.update(check_graph(seed))
+
+    matches_onnx_runtime()
+    return drawn
+
+
+def test_random_graphs():
+    assert check_graphs(SHORT_RUN, first_seed=0).keys() >= LIMITS.keys()
+
+
+@pytest.mark.slow
+def test_many_random_graphs_draw_every_choice():
+    drawn = check_graphs(LONG_RUN, first_seed=1)
+    print(dict(drawn))
+    assert drawn.keys() >= CHANCES.keys() | TAKEN
