@@ -4,6 +4,8 @@ import json
 import math
 import multiprocessing
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -21,18 +23,10 @@ Row = dict[str, Any]
 
 WARM_UP_SECONDS = 0.3
 """An idle H100 drops to a third of its clock, and needs this much load to come back."""
-_PAUSE_SECONDS = 1.0
+_WARM_SECONDS = 1.5
 _LEAST_CALLS = 5
 
 out_argument = click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
-precision_option = click.option(
-    "--precision",
-    "precisions",
-    type=click.Choice(["fp32", "fp16"]),
-    multiple=True,
-    default=["fp32", "fp16"],
-    show_default=True,
-)
 torch_device_option = click.option(
     "--torch-device",
     type=click.Choice(["cuda", "cpu"]),
@@ -40,18 +34,26 @@ torch_device_option = click.option(
     help="The CPU is only for trying the script out.",
 )
 
-_last_load = -math.inf
+_last_warm_up = -math.inf
+
+
+def precision_option(*default: str) -> Callable[[Any], Any]:
+    choice = click.Choice(["fp32", "fp16"])
+    return click.option(
+        "--precision", "precisions", type=choice, multiple=True, default=default, show_default=True
+    )
 
 
 def warm_up(call: Callable[[], object]) -> None:
-    """Call a few times, and for long enough to bring the clock back up if there was a pause."""
-    global _last_load
+    """Call for a moment, or long enough to raise the clock if that was last done a while ago."""
+    global _last_warm_up
     call()  # It may compile, which is a pause too.
     start = time.perf_counter()
-    seconds = WARM_UP_SECONDS if start - _last_load > _PAUSE_SECONDS else 0.01
-    while time.perf_counter() - start < seconds:
+    is_due = start - _last_warm_up > _WARM_SECONDS
+    while time.perf_counter() - start < (WARM_UP_SECONDS if is_due else 0.01):
         call()
-    _last_load = time.perf_counter()
+    if is_due:
+        _last_warm_up = time.perf_counter()
 
 
 def seconds_of(call: Callable[..., object], *arguments: object) -> float:
@@ -91,13 +93,13 @@ def oracle(model: Path | bytes, feeds: Sequence[Feed]) -> list[Array]:
     return [session.run(None, feed)[0] for feed in feeds]
 
 
-def resident_megabytes(peak: bool = False) -> float:
-    """This process's host memory, on Linux."""
-    if peak:
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+def command(*arguments: object, **variables: str) -> str:
+    """Run `python -m` in a process of its own, and return what it prints."""
+    words = [sys.executable, "-m", *map(str, arguments)]
+    result = subprocess.run(words, env=os.environ | variables, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(f"exit status {result.returncode}: {result.stderr[-200:]}")
+    return result.stdout
 
 
 def processes(most: int) -> ProcessPoolExecutor:

@@ -1,0 +1,58 @@
+"""The process that `benchmarks.overhead` times. It prints where its time went, as JSON.
+
+    python -m benchmarks.first_result [MODEL.bin FEED.npz OUT.npy [tune]]
+
+Without arguments, it only opens the device.
+"""
+
+import json
+import resource
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_seconds: dict[str, float] = defaultdict(float)
+
+
+@contextmanager
+def _timed(name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    _seconds[name] += time.perf_counter() - start
+
+
+def _time_method(owner: type, method: str, name: str) -> None:
+    original: Callable[..., Any] = getattr(owner, method)
+    setattr(owner, method, _timed(name)(original))
+
+
+def main(model: str = "", feed: str = "", out: str = "", tune: str = "") -> None:
+    with _timed("imports_s"):
+        import numpy as np
+
+        from onnx2gpu import Session
+        from onnx2gpu_runtime.device import open_device
+        from onnx2gpu_runtime.program import Program
+    with _timed("device_s"):
+        open_device()
+    if model:
+        with _timed("imports_s"):
+            from onnx2gpu.execution.segment_cache import SegmentCache
+        _time_method(SegmentCache, "prepare", "plan_s")
+        _time_method(Program, "__init__", "pipelines_weights_s")
+        with _timed("open_s"):
+            session = Session(model, tune=bool(tune))
+        with _timed("call_s"):
+            np.save(out, session.run(None, dict(np.load(feed)))[0])
+        # Each of these lies inside the one before.
+        _seconds["call_s"] -= _seconds["plan_s"]
+        _seconds["plan_s"] -= _seconds["pipelines_weights_s"]
+    peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(json.dumps({**_seconds, "peak_mb": peak_kib * 1024 / 1e6}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
