@@ -83,7 +83,7 @@ class Profiler:
                 seconds,
             )
             profile.dispatches.append(dispatch)
-        profile.submissions += 1
+        profile.submissions += len(segment.program.pacer.schedule(extents).submissions)
         profile.scratch_bytes = max(profile.scratch_bytes, extents.arena_bytes)
         return outputs
 

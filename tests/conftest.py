@@ -3,6 +3,7 @@ import pytest
 pytest.register_assert_rewrite("tests.oracle")
 
 from onnx2gpu_runtime.device import open_device  # noqa: E402
+from onnx2gpu_runtime.memory import Place  # noqa: E402
 from tests.oracle import CONFIGURATIONS  # noqa: E402
 
 
@@ -18,3 +19,20 @@ def precision(request, monkeypatch):
     configuration, device = CONFIGURATIONS[request.param], open_device()
     monkeypatch.setattr(device, "capabilities", configuration.applied_to(device.capabilities))
     return configuration.precision
+
+
+@pytest.fixture
+def own_device(monkeypatch):
+    """A logical device that no other test has used, which new Sessions open on."""
+    monkeypatch.setattr("onnx2gpu_runtime.device._open", {})
+    return open_device()
+
+
+@pytest.fixture(params=["mapped", "staged"])
+def either_device(request, own_device):
+    """A device as it is, and as if it could neither be mapped nor import the host's memory."""
+    if request.param == "staged":
+        allocator = own_device.allocator
+        allocator.maps_uploads = own_device.imports_pages = False
+        allocator._types[Place.UPLOAD] = allocator._types[Place.DEVICE]
+    return own_device

@@ -69,6 +69,7 @@ class SegmentCache:
 
     def selection(self, outputs: tuple[str, ...], on_host: frozenset[str]) -> Body:
         """The model's body, planned for only these outputs, and to read back only some."""
+        self.device.context.ensure_ready()  # After a fork, the lock may never be released.
         with self._lock:
             for body, known in self._host_outputs.items():
                 if (body.outputs, known) == (outputs, on_host):
@@ -83,6 +84,7 @@ class SegmentCache:
             key, arguments = segment.signature.bind(values)
             if numbers := segment.known.get(key):
                 return segment, numbers, arguments
+        self.device.context.ensure_ready()  # After a fork, the lock may never be released.
         with self._lock:
             for segment in variants.segments:
                 if prepared := segment.learn(values):

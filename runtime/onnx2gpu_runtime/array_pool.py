@@ -78,6 +78,7 @@ class ArrayPool:
 
     def join(self, parts: Sequence[Array | DeviceArray], shape: tuple[int, ...]) -> DeviceArray:
         """A new array with the elements of all parts, end to end. They have one type."""
+        self._context.ensure_ready()  # After a fork, the lock may never be released.
         joined = DeviceArray(self, self.take(sum(x.nbytes for x in parts)), shape, parts[0].dtype)
         block, offset = joined.slot.region
         copies = []

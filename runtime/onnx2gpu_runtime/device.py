@@ -12,7 +12,7 @@ from .context import FORKED, Context
 from .discovery import DeviceInfo
 from .errors import DeviceError
 from .host_pages import can_import
-from .matrix_check import matrices_work
+from .matrix_check import proven_matrices
 from .memory import Allocator
 from .pipelines import Pipelines
 from .transfers import Transfers
@@ -25,7 +25,6 @@ _open: dict[int, "Device"] = {}
 class Device:
     def __init__(self, info: DeviceInfo, adapter: Adapter) -> None:
         self.info = info
-        self.capabilities = info.capabilities
         properties = adapter.properties
         self.identity = (
             f"{info.name} {properties.vendorID:x}:{properties.deviceID:x} {info.driver} "
@@ -39,11 +38,8 @@ class Device:
         self.imports_pages = can_import(adapter)
         """Whether it can copy outputs straight into the arrays that callers get."""
         self.pipelines = Pipelines(self.context, self.identity)
-        if info.capabilities.matrix and not matrices_work(
-            self.context, self.allocator, info.capabilities, self.identity
-        ):
-            _log.warning("The matrix units of %s failed a check, and stay unused.", info.name)
-            self.capabilities = replace(info.capabilities, matrix=None)
+        matrix = proven_matrices(self.context, self.allocator, info.capabilities, self.identity)
+        self.capabilities = replace(info.capabilities, matrix=matrix)
 
     @property
     def allocated_bytes(self) -> int:

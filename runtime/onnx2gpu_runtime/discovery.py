@@ -1,6 +1,7 @@
 """Lists the devices that can run plans, best first."""
 
 import functools
+import os
 import threading
 from dataclasses import dataclass
 from typing import Literal
@@ -22,6 +23,10 @@ _KINDS: dict[int, Kind] = {
 """In order of preference."""
 _PORTABILITY = "VK_KHR_portability_enumeration"
 _lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # Or else a child could inherit it held.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -25,12 +25,49 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+@contextmanager
+def meanwhile(work: Callable[[], None], threads: int) -> Iterator[None]:
+    """Call `work` on some new threads during the block, then wait for them and raise their error.
+
+    The standard executors refuse work once the main thread has returned, which servers outlive.
+    """
+    errors: list[BaseException] = []
+
+    def guarded() -> None:
+        try:
+            work()
+        except BaseException as error:
+            errors.append(error)
+
+    crew = [threading.Thread(target=guarded, name="onnx2gpu") for _ in range(threads)]
+    try:
+        for thread in crew:
+            thread.start()
+        yield
+    finally:
+        for thread in filter(threading.Thread.is_alive, crew):
+            thread.join()
+    if errors:
+        raise errors.pop()
+
+
 def in_parallel(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> list[Result]:
     """Map over threads. After a failure or an interrupt, calls that have not begun never do."""
-    with ThreadPoolExecutor(threads, "onnx2gpu") as pool:
-        return list(pool.map(function, items))
+    jobs = list(enumerate(items))
+    waiting, results = iter(jobs), dict[int, Result]()
+
+    def work() -> None:
+        try:
+            for number, item in waiting:
+                results[number] = function(item)
+        finally:
+            jobs.clear()
+
+    with meanwhile(work, min(threads, len(jobs)) - 1):
+        work()
+    return [results[number] for number in range(len(results))]
 
 
 def copy(target: Array, source: Array) -> None:
@@ -56,8 +93,9 @@ def copy(target: Array, source: Array) -> None:
         for piece in handed:
             piece.wait()
     except BaseException:
-        for piece in handed:  # No thread may go on writing once the caller has moved on.
-            piece.wait()
+        for inbox in _inboxes():  # No thread may go on writing once the caller has moved on.
+            inbox.put(last := _Piece(target[:0], source[:0]))
+            last.wait()
         raise
     for piece in handed:
         if piece.error:

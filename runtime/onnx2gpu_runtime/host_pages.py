@@ -3,7 +3,6 @@
 import mmap
 import sys
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 
@@ -12,8 +11,8 @@ from .adapter import HOST_IMPORT, Adapter
 from .arrays import Pages
 from .context import Context
 from .errors import DeviceError
-from .memory import Block, aligned
-from .vk import NULL, CData, ffi, lib
+from .memory import Allocator, Block, aligned
+from .vk import CData, ffi, lib
 
 STEP_BYTES = 64 << 10
 """Imports start and end on multiples of this."""
@@ -45,7 +44,7 @@ def can_import(adapter: Adapter) -> bool:
     )
 
 
-def import_pages(context: Context, nbytes: int) -> tuple[Block, Pages, int]:
+def import_pages(context: Context, allocator: Allocator, nbytes: int) -> tuple[Block, Pages, int]:
     """A block over new pages, and where in them it starts. The pages can outlive the block."""
     pages = Pages(-1, nbytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
     whole = np.frombuffer(pages, np.uint8)
@@ -66,11 +65,7 @@ def import_pages(context: Context, nbytes: int) -> tuple[Block, Pages, int]:
         allocationSize=nbytes,
         memoryTypeIndex=_memory_type(context, buffer, pointer, nbytes),
     )
-    raw = ffi.new("VkDeviceMemory *")
-    context.check(lib.vkAllocateMemory(context.raw, info, NULL, raw), "import host memory")
-    memory = context.own(raw[0], partial(_free, pages))
-    result = lib.vkBindBufferMemory(context.raw, buffer.raw, memory.raw, 0)
-    context.check(result, "import host memory")
+    memory = allocator.back(buffer, info, nbytes, pages)
     pages.madvise(mmap.MADV_DOFORK)  # A driver may hide the pages that it pins from children.
     return Block(buffer, memory, nbytes, mapped), pages, start
 
@@ -89,8 +84,3 @@ def _memory_type(context: Context, buffer: vk.Handle, pointer: CData, nbytes: in
         if accepted >> index & 1 and flags & ~lib.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT == _ORDINARY:
             return index
     raise DeviceError("cannot import host memory: no coherent, cached type of memory takes it")
-
-
-def _free(pages: Pages, device: CData, memory: CData, callbacks: CData) -> None:
-    """Holding `pages` keeps them mapped until the driver has let go."""
-    lib.vkFreeMemory(device, memory, callbacks)

@@ -1,14 +1,15 @@
 """A program bound to memory for one shape: what to record, and what the host writes and reads."""
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from .areas import Area, Arrangement
-from .commands import BETWEEN_SHADERS, COPIES_TO_SHADERS, SHADERS_TO_COPIES, Commands
+from .commands import BETWEEN_SHADERS, COPIES_TO_SHADERS, SHADERS_TO_COPIES, Commands, Stream
 from .errors import InputError
 from .memory import Block, Region
+from .pacing import Step
 from .plan import MAX_CONSTANTS, Array, Extents, Role, Status
 from .program import Program
 from .vk import NULL, lib
@@ -31,6 +32,7 @@ class Launch:
         self._arrangement = arrangement
         self._blocks = {area: blocks[area] for area in arrangement.sizes}
         self._resources = program.resources
+        self.schedule = program.pacer.schedule(extents)
 
         spans = self._resources.spans.copy()
         handles = spans[:, 0].view(np.uint64)
@@ -73,48 +75,46 @@ class Launch:
             if any(words.get(binding.buffer, ()))
         }
 
-    def record(self, commands: Commands, lent: Mapping[int, Region]) -> None:
-        """`lent` holds, by buffer, the outputs that go elsewhere than to `outputs`."""
-        self.record_uploads(commands)
-        self.record_dispatches(commands)
-        if Area.OUTPUTS in self._blocks:
-            commands.barrier(SHADERS_TO_COPIES)
-            self._record_copies(commands, {**self._regions(Area.READBACK), **lent}, Area.OUTPUTS)
+    def record(self, stream: Stream, lent: Mapping[int, Region]) -> list[Commands]:
+        """One for each submission. `lent` holds, by buffer, outputs that bypass `outputs`."""
+        submissions, recorded = self.schedule.submissions, []
+        for steps in submissions:
+            with stream.record() as commands:
+                if steps is submissions[0]:
+                    self.record_uploads(commands)
+                self.record_steps(commands, steps)
+                if steps is submissions[-1] and Area.OUTPUTS in self._blocks:
+                    commands.barrier(SHADERS_TO_COPIES)
+                    targets = {**self._regions(Area.READBACK), **lent}
+                    self._record_copies(commands, targets, Area.OUTPUTS)
+            recorded.append(commands)
+        return recorded
 
     def record_uploads(self, commands: Commands) -> None:
         if Area.STAGING in self._blocks:
             self._record_copies(commands, self._regions(Area.INPUTS), Area.STAGING)
             commands.barrier(COPIES_TO_SHADERS)
 
-    def record_dispatches(
-        self, commands: Commands, after_each: Callable[[], None] | None = None
-    ) -> None:
-        """With `after_each`, which must record a barrier, the plan's own are left out."""
-        raw = commands.raw
+    def record_steps(self, commands: Commands, steps: Sequence[Step]) -> None:
+        """All earlier work must be behind a barrier already."""
+        raw, extents, calls = commands.raw, self._extents, self._resources.calls
         point, stage = lib.VK_PIPELINE_BIND_POINT_COMPUTE, lib.VK_SHADER_STAGE_COMPUTE_BIT
-        calls = zip(
-            self._resources.calls, self._extents.groups, self._extents.constants, strict=True
-        )
-        barrier_due = started = False
-        for position, ((barrier, pipeline, layout), (x, y), constants) in enumerate(calls):
-            barrier_due = started and (barrier_due or barrier)
-            if not (x and y):
-                continue
-            if barrier_due and not after_each:
+        bound = None
+        for position, turn, barrier in steps:
+            pipeline, layout = calls[position]
+            if barrier and bound is not None:
                 lib.vkCmdPipelineBarrier(raw, *BETWEEN_SHADERS)
-            barrier_due, started = False, True
-            lib.vkCmdBindPipeline(raw, point, pipeline)
-            lib.vkCmdBindDescriptorSets(raw, point, layout, 0, 1, self._sets + position, 0, NULL)
+            if position != bound:
+                bound, descriptors = position, self._sets + position
+                lib.vkCmdBindPipeline(raw, point, pipeline)
+                lib.vkCmdBindDescriptorSets(raw, point, layout, 0, 1, descriptors, 0, NULL)
+            constants = extents.constants[position]
             if count := len(constants):
-                words = _PACKERS[count](*constants)
+                pack = _PACKERS[count]
+                words = pack(*constants[:-1], turn) if turn else pack(*constants)
                 lib.vkCmdPushConstants(raw, layout, stage, 0, 4 * count, words)
+            x, y = extents.groups[position]
             lib.vkCmdDispatch(raw, x, y, 1)
-            for turn in range(1, self._extents.turns.get(position, 1)):
-                lib.vkCmdPipelineBarrier(raw, *BETWEEN_SHADERS)
-                lib.vkCmdPushConstants(raw, layout, stage, 4 * (count - 1), 4, _PACKERS[1](turn))
-                lib.vkCmdDispatch(raw, x, y, 1)
-            if after_each:
-                after_each()
 
     def _record_copies(
         self, commands: Commands, targets: Mapping[int, Region], source: Area

@@ -45,7 +45,7 @@ class Loan(NamedTuple):
 
 class _Lendable:
     def __init__(self, device: Device, nbytes: int) -> None:
-        block, self._pages, self._start = import_pages(device.context, nbytes)
+        block, self._pages, self._start = import_pages(device.context, device.allocator, nbytes)
         device.transfers.poison(block)
         self._region = Region(block, 0)
         self._serial = next(_serials)

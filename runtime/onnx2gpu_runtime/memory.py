@@ -1,6 +1,5 @@
 """Allocates device and host memory, each block under one buffer."""
 
-import threading
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
@@ -62,8 +61,7 @@ def aligned(nbytes: int, alignment: int) -> int:
 class Allocator:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._lock = threading.RLock()
-        self.allocated_bytes = 0
+        self._sizes: dict[object, int] = {}
         adapter = context.adapter
         self.largest_block: int = adapter.core_1_1.maxMemoryAllocationSize
         if adapter.has_1_3:
@@ -71,6 +69,10 @@ class Allocator:
             self.largest_block = min(self.largest_block, largest_buffer)
         self._types = self._choose_types()
         self.maps_uploads = bool(self._flags(self._types[Place.UPLOAD]) & _MAPPABLE == _MAPPABLE)
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(self._sizes.copy().values())
 
     def allocate(self, nbytes: int, place: Place) -> Block:
         context = self._context
@@ -85,12 +87,7 @@ class Allocator:
         info = vk.struct(
             "VkMemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=memory_type
         )
-        raw = ffi.new("VkDeviceMemory *")
-        context.check(lib.vkAllocateMemory(context.raw, info, NULL, raw), action)
-        memory = context.own(raw[0], partial(self._free, nbytes))
-        with self._lock:
-            self.allocated_bytes += nbytes
-        context.check(lib.vkBindBufferMemory(context.raw, buffer.raw, memory.raw, 0), action)
+        memory = self.back(buffer, info, nbytes)
 
         mapped = None
         if place is Place.HOST or (place is Place.UPLOAD and self.maps_uploads):
@@ -99,10 +96,22 @@ class Allocator:
             mapped = np.frombuffer(ffi.buffer(vk.holding(start[0], memory), nbytes), np.uint8)
         return Block(buffer, memory, nbytes, mapped)
 
-    def _free(self, nbytes: int, device: CData, memory: CData, callbacks: CData) -> None:
-        lib.vkFreeMemory(device, memory, callbacks)
-        with self._lock:
-            self.allocated_bytes -= nbytes
+    def back(self, buffer: vk.Handle, info: CData, nbytes: int, pages: object = None) -> vk.Handle:
+        """Allocate and bind a buffer's memory. Imported `pages` are kept until it is freed."""
+        context, action = self._context, f"allocate {nbytes:,} bytes"
+        if len(self._sizes) >= (most := context.adapter.limits.maxMemoryAllocationCount):
+            raise DeviceError(f"cannot {action}: out of device memory (at most {most:,} blocks)")
+        raw = ffi.new("VkDeviceMemory *")
+        context.check(lib.vkAllocateMemory(context.raw, info, NULL, raw), action)
+        token = object()
+        memory = context.own(raw[0], partial(self._free, token, pages))
+        self._sizes[token] = nbytes
+        context.check(lib.vkBindBufferMemory(context.raw, buffer.raw, memory.raw, 0), action)
+        return memory
+
+    def _free(self, token: object, pages: object, *arguments: CData) -> None:
+        lib.vkFreeMemory(*arguments)
+        self._sizes.pop(token, None)
 
     def _create_buffer(self, nbytes: int) -> tuple[vk.Handle, CData]:
         buffer = self._context.create("Buffer", size=nbytes, usage=_USAGE)

@@ -1,13 +1,13 @@
 """A plan made ready for one device: its pipelines built and its weights uploaded."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
+from . import host
 from .descriptors import Descriptors
 from .device import Device
 from .errors import Error
 from .memory import Region
+from .pacing import Pacer
 from .pipelines import Pipeline
 from .plan import Plan, Role, Weight
 from .weights import Weights
@@ -22,10 +22,7 @@ class Resources:
         self.pipelines = pipelines
         self.weights = weights
         self.descriptors = Descriptors(device.context, plan, pipelines)
-        self.calls = [
-            (dispatch.barrier, pipeline.handle.raw, pipeline.layout.pipeline.raw)
-            for dispatch, pipeline in zip(plan.dispatches, pipelines, strict=True)
-        ]
+        self.calls = [(pipeline.handle.raw, pipeline.layout.pipeline.raw) for pipeline in pipelines]
         self.spans = np.zeros((len(plan.buffers), 2), np.int64)
         """The Vulkan buffer and the offset of each weight, and zeros for the other buffers."""
         for index, (block, offset) in weights.items():
@@ -38,6 +35,7 @@ class Program:
     def __init__(self, device: Device, plan: Plan, weights: Weights) -> None:
         self.device = device
         self.plan = plan
+        self.pacer = Pacer(plan, device.capabilities)
         self.by_role = {
             role: np.flatnonzero([buffer.role is role for buffer in plan.buffers]) for role in Role
         }
@@ -61,10 +59,10 @@ class Program:
             index: buffer.weight for index, buffer in enumerate(plan.buffers) if buffer.weight
         }
         device.context.ensure_ready()
-        with ThreadPoolExecutor(1, "onnx2gpu-weights") as background:
-            upload = background.submit(weights.place, list(needed.values()))
+        places: list[Region] = []
+        with host.meanwhile(lambda: places.extend(weights.place(list(needed.values()))), 1):
             pipelines = device.pipelines.get([dispatch.shader for dispatch in plan.dispatches])
-            regions = dict(zip(needed, upload.result(), strict=True))
+        regions = dict(zip(needed, places, strict=True))
         self._resources: Resources | None = Resources(device, plan, pipelines, regions)
 
     @property

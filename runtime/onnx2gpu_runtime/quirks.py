@@ -15,6 +15,9 @@ LAVAPIPE_LOOP_LIMIT = 65_535
 def apply(adapter: Adapter, capabilities: Capabilities) -> Capabilities:
     if adapter.core_1_2.driverID == lib.VK_DRIVER_ID_MESA_LLVMPIPE:
         capabilities = replace(capabilities, max_loop_iterations=LAVAPIPE_LOOP_LIMIT)
+    if adapter.core_1_2.driverID == lib.VK_DRIVER_ID_MOLTENVK:
+        # Its translation to Metal can fail on shaders with many such buffers.
+        capabilities = replace(capabilities, access_qualifiers=False)
     if _has_faulty_subgroups(adapter):
         capabilities = replace(capabilities, subgroup_size=None, matrix=None)
     if capabilities.matrix and _has_poor_matrices(adapter):

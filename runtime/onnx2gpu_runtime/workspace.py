@@ -26,7 +26,7 @@ Tensor = Array | DeviceArray
 
 class _Recording(NamedTuple):
     launch: Launch
-    commands: Commands
+    submissions: list[Commands]
 
 
 class Workspace:
@@ -45,7 +45,7 @@ class Workspace:
         self._recordings = OrderedDict[tuple[object, ...], _Recording]()
         self._status_unknown = False
         self.recorded = 0
-        """How many command buffers it has recorded for `run`."""
+        """How often `run` has had to record its commands."""
 
     def run(
         self,
@@ -86,11 +86,12 @@ class Workspace:
                 recording = self._record(stream, key, program, extents, inputs, arrays, loans)
             else:
                 self._recordings.move_to_end(key)
-            launch, commands = recording
+            launch, submissions = recording
 
             _write_inputs(launch, inputs)
             self._status_unknown = True
-            stream.run(commands)
+            for commands in submissions:
+                stream.run(commands)
             if not launch.all_clear.startswith(launch.status):
                 raise Reported(launch.reports())
             self._status_unknown = False
@@ -120,7 +121,8 @@ class Workspace:
             launch = self._bind(stream, program, extents, inputs, arrays)
             _write_inputs(launch, inputs)
             self._status_unknown = True
-            return profiler.time_dispatches(self._context, stream, launch, extents.groups, repeats)
+            count = len(program.plan.dispatches)
+            return profiler.time_dispatches(self._context, stream, launch, count, repeats)
 
     def close(self) -> None:
         """Free everything, once a call that is under way has finished."""
@@ -164,9 +166,7 @@ class Workspace:
         self._forget(stream, keep=MAX_RECORDINGS - 1)
         launch = self._bind(stream, program, extents, inputs, outputs)
         lent = {program.plan.outputs[position]: loan.region for position, loan in loans.items()}
-        with stream.record() as commands:
-            launch.record(commands, lent)
-        recording = self._recordings[key] = _Recording(launch, commands)
+        recording = self._recordings[key] = _Recording(launch, launch.record(stream, lent))
         self.recorded += 1
         return recording
 
@@ -200,7 +200,8 @@ class Workspace:
 
     def _forget(self, stream: Stream, keep: int) -> None:
         while len(self._recordings) > keep:
-            stream.recycle(self._recordings.popitem(last=False)[1].commands)
+            for commands in self._recordings.popitem(last=False)[1].submissions:
+                stream.recycle(commands)
 
 
 def _write_inputs(launch: Launch, inputs: Sequence[Tensor]) -> None:

@@ -1,8 +1,4 @@
 import copy
-import os
-import subprocess
-import sys
-import textwrap
 from types import SimpleNamespace
 
 import pytest
@@ -12,25 +8,13 @@ from onnx2gpu_runtime.capabilities import Capabilities, MatrixUnit
 from onnx2gpu_runtime.device import open_device
 from onnx2gpu_runtime.errors import DeviceError
 from onnx2gpu_runtime.vk import lib
-from tests.validation import ROOT
+from tests.processes import python
 
 PRELUDE = """
-import os, threading
 from onnx2gpu_runtime.device import open_device
-from onnx2gpu_runtime.errors import DeviceError
 from onnx2gpu_runtime.workspace import Workspace
 from tests.runtime.plans import chain, program, ramp, run
-workspace, adder = Workspace(open_device(0)), program(open_device(0), chain())
 """
-
-
-def python(script, prelude="", **environment):
-    command = [sys.executable, "-c", prelude + textwrap.dedent(script)]
-    result = subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=120
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def test_devices_are_ranked():
@@ -81,36 +65,6 @@ def test_no_loader_says_what_to_install(tmp_path):
     assert "loader was found. Install" in python(script, XDG_CACHE_HOME=str(tmp_path))
 
 
-def test_use_after_fork_is_an_error():
-    script = """
-        if os.fork() == 0:
-            for use in (open_device, lambda: run(workspace, adder, ramp(1))):
-                try:
-                    use()
-                except DeviceError as error:
-                    print("fork" in str(error))
-            raise SystemExit
-        print(os.wait()[1], run(workspace, adder, ramp(1)))
-    """
-    assert python(script, PRELUDE) == "True\nTrue\n0 [2.]\n"
-
-
-def test_exit_while_a_daemon_thread_is_running():
-    script = """
-        started = threading.Event()
-        def work():
-            try:
-                while True:
-                    run(workspace, adder, ramp(100_000))
-                    started.set()
-            except DeviceError:
-                pass
-        threading.Thread(target=work, daemon=True).start()
-        print(started.wait())
-    """
-    assert python(script, PRELUDE) == "True\n"
-
-
 def test_bfloat16_needs_its_feature_and_the_same_shape(device):
     def shape(operand, m, n, k, result=lib.VK_COMPONENT_TYPE_FLOAT32_KHR):
         sizes = {"MSize": m, "NSize": n, "KSize": k}
@@ -128,7 +82,7 @@ def test_bfloat16_needs_its_feature_and_the_same_shape(device):
     assert survey._matrix_unit(adapter) == MatrixUnit(8, 8, 8)
     shapes += [shape(half, 16, 16, 16), shape(bfloat16, 16, 16, 16)]
     assert survey._matrix_unit(adapter) == MatrixUnit(16, 16, 16)
-    adapter.features.add("shaderBFloat16CooperativeMatrix")
+    adapter.features |= {"shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"}
     assert survey._matrix_unit(adapter) == MatrixUnit(16, 16, 16, bfloat16=True)
 
 
@@ -156,3 +110,4 @@ def test_quirks(vendor, driver, subgroups, matrices):
     )
     result = quirks.apply(adapter, Capabilities(subgroup_size=32, matrix=MatrixUnit(16, 16, 16)))
     assert (bool(result.subgroup_size), bool(result.matrix)) == (subgroups, matrices)
+    assert result.access_qualifiers == (driver != "MOLTENVK")

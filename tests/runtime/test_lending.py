@@ -37,9 +37,9 @@ def add_two(own_device, workspace):
 def imports(monkeypatch):
     sizes, original = [], lending.import_pages
 
-    def counted(context, nbytes):
+    def counted(context, allocator, nbytes):
         sizes.append(nbytes)
-        return original(context, nbytes)
+        return original(context, allocator, nbytes)
 
     monkeypatch.setattr(lending, "import_pages", counted)
     return sizes

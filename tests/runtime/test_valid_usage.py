@@ -17,8 +17,28 @@ def test_faulty():
 
 
 def test_the_layers_have_nothing_to_say():
-    names = ["test_workspace.py", "test_device_arrays.py", "test_programs.py"]
+    names = ["test_workspace.py", "test_device_arrays.py", "test_programs.py", "test_lending.py"]
     result = run_pytest(*(HERE / name for name in names))
+    assert result.returncode == 0, result.stdout
+
+
+def test_the_layers_accept_generated_kernels():
+    convolutions = ["stem", "grouped", "open", "open-depthwise", "transposed", "batches"]
+    reductions = ["rows", "columns", "one-long-axis", "softmax"]
+    operators = [
+        *(f"test_convolution.py::test_on_each_product_path[{row}-{{}}]" for row in convolutions),
+        *(f"test_reductions.py::test_reduction_kernels[{row}-{{}}]" for row in reductions),
+    ]
+    result = run_pytest(
+        *(
+            f"tests/operators/{test.format(kind)}"
+            for test in operators
+            for kind in ("fp32", "fp16")
+        ),
+        "tests/test_changing_shapes.py::test_new_shapes_need_no_plan_and_no_pipeline",
+        "tests/test_other_gpus.py",
+        "-m=not slow",
+    )
     assert result.returncode == 0, result.stdout
 
 

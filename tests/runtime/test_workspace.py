@@ -117,7 +117,7 @@ def test_status_is_reported_once(device):
     workspace, checker = Workspace(device), program(device, plans.checked())
     with pytest.raises(Reported) as caught:
         run(workspace, checker, np.float32([1, -7, 2]))
-    assert caught.value.reports == {1: (0, 1, -7, 3)}
+    assert {k: words[:4] for k, words in caught.value.reports.items()} == {1: (0, 1, -7, 3)}
     assert_array_equal(run(workspace, checker, ramp(3)), ramp(3))
 
 

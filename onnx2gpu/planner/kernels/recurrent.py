@@ -69,6 +69,7 @@ def build(job: Job) -> None:
         "recurrent",
         directions * ceil_div(batch, sharing.items) * slices,
         sharing.threads,
+        operations=2 * steps * batch * weights.size,
         turns=ceil_div(stages, sharing.stages),
         node=node,
         sharing=sharing,

@@ -1,0 +1,70 @@
+"""Divides a run into submissions that a watchdog will not take for a hang.
+
+Windows resets a GPU that spends two seconds on one. This module imports without a Vulkan loader.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .capabilities import Capabilities
+from .plan import Extents, Plan
+
+SUBMISSION_SECONDS = 0.25
+"""By the rates below, which are those of a slow GPU."""
+_OPERATIONS_PER_SECOND = 10e9
+"""For one multiprocessor, as is the next."""
+_BYTES_PER_SECOND = 2e9
+_MATRIX_SPEEDUP = 8
+_DISPATCH_SECONDS = 5e-6
+
+Step = tuple[int, int, bool]
+"""The index of a dispatch, its turn, and whether all earlier steps must finish first."""
+
+
+class Schedule(NamedTuple):
+    submissions: list[list[Step]]
+    """There is at least one. Dispatches without workgroups are left out."""
+    seconds: float
+    """The estimate for all of them."""
+
+
+class Pacer:
+    """The part of that work which is the same for every shape."""
+
+    def __init__(self, plan: Plan, capabilities: Capabilities) -> None:
+        self._barriers = [dispatch.barrier for dispatch in plan.dispatches]
+        uses = {(i, b.buffer) for i, each in enumerate(plan.dispatches) for b in each.bindings}
+        self._users, self._buffers = np.array(list(uses), np.intp).reshape(-1, 2).T
+        self._byte_rate = _BYTES_PER_SECOND * capabilities.multiprocessors
+        self._operation_rate = _OPERATIONS_PER_SECOND * capabilities.multiprocessors
+        if capabilities.matrix:
+            self._operation_rate *= _MATRIX_SPEEDUP
+
+    def schedule(self, extents: Extents) -> Schedule:
+        """A single turn of a dispatch is never divided, however long it is."""
+        costs = self._seconds_per_turn(extents)
+        submissions: list[list[Step]] = [[]]
+        steps, spent, total, barrier = submissions[0], 0.0, 0.0, False
+        for position, (x, y) in enumerate(extents.groups):
+            barrier = barrier or self._barriers[position]
+            if not (x and y):
+                continue
+            cost = costs[position]
+            for turn in range(extents.turns.get(position) or 1):
+                if steps and spent + cost > SUBMISSION_SECONDS:
+                    submissions.append(steps := [])
+                    spent, total = 0.0, total + spent
+                steps.append((position, turn, barrier or turn > 0))
+                spent += cost
+            barrier = False
+        return Schedule(submissions, total + spent)
+
+    def _seconds_per_turn(self, extents: Extents) -> list[float]:
+        nbytes = np.array(extents.nbytes, np.float64)[self._buffers]
+        moved = np.bincount(self._users, nbytes, len(self._barriers))
+        seconds: list[float] = (moved / self._byte_rate + _DISPATCH_SECONDS).tolist()
+        for position, operations in extents.operations.items():
+            turns = extents.turns.get(position) or 1
+            seconds[position] += operations / turns / self._operation_rate
+        return seconds
