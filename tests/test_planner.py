@@ -119,3 +119,12 @@ def test_the_checker_sees_overlapping_buffers():
     assert max(map(len, live_buffers(plan))) > 1
     with pytest.raises(AssertionError, match="overlap"):
         check_plan(plan, replace(extents, offsets=[0] * len(extents.offsets)), LARGE)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_more_reductions_in_a_row_than_shared_memory_holds(device):
+    x = normal(16, 16)
+    for _ in range(7):
+        x = node("Softmax", x, axis=0)
+    plan, _ = plan_of(x, device=device)
+    assert 1 < len(plan.dispatches) <= 7

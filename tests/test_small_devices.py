@@ -96,9 +96,18 @@ def looked_up(x):
     return node("Gather", x, indices(8))
 
 
+def cut_after_use():
+    """The last node cuts `shared`, which an earlier kernel then binds beside its sources."""
+    a, b = normal(8), indices(8)
+    shared = node("Add", a, node("Cast", b, to=TensorProto.FLOAT))
+    first = node("Mul", node("Gather", a, b), shared)
+    return case(first, node("Mul", shared, normal(8)))
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @table(
     {
+        "cut-after-use": cut_after_use(),
         "three-indices": node("GatherND", normal(3, 4, 5, 2), indices(6, 3)),
         "grid": node("GridSample", normal(1, 3, 5, 6), uniform(-1, 1, 1, 4, 4, 2)),
         "choice-in-half": node("Softmax", node("Where", booleans(8, 8), product(8), product(8))),

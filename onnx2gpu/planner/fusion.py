@@ -32,6 +32,8 @@ MAX_INLINED = 96
 MAX_OPERANDS = 24
 MAX_NODES = 144
 """In one kernel. Each takes a few frames of Python's stack."""
+STAGE_SHARED_BYTES = 4096
+"""What each reduction of a kernel may need in the smallest workgroup."""
 SHORT_ROW, SHORT_LAST_AXIS = 4096, 32_768
 """One workgroup can make several passes over such a row in the time of a few dispatches."""
 
@@ -62,7 +64,10 @@ def fuse(outputs: Sequence[Tensor], capabilities: Capabilities) -> Fusion:
         if anchor not in fusion.chains:
             _grow_epilogue(anchor, fusion, capabilities)
     _store_what_is_reread(fusion)
-    _store_at_limits(fusion, capabilities)
+    count = None
+    while count != len(stored):  # A cut is one more operand for the kernels that came before it.
+        count = len(stored)
+        _store_at_limits(fusion, capabilities)
     return fusion
 
 
@@ -105,7 +110,9 @@ def _admit(
         if isinstance(node, Elementwise) and same_shape(node.shape, whole):
             return chain
         if isinstance(node, Reduce) and node.axes == anchor.axes:
-            return chain if same_shape(node.inputs[0].shape, whole) else None
+            stages = 1 + sum(isinstance(x, Reduce) for x in members)
+            has_room = stages * STAGE_SHARED_BYTES < capabilities.shared_bytes
+            return chain if has_room and same_shape(node.inputs[0].shape, whole) else None
     return None
 
 
