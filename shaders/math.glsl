@@ -98,6 +98,19 @@ float op_exact_div(float a, float b) {
     return !is_normal ? a / b : (a < 0.0) != (b < 0.0) ? -magnitude : magnitude;
 }
 
+float round_to_bfloat16(float x) { return from_bits_bfloat16(to_bits_bfloat16(x)); }
+
+// By arithmetic, because drivers drop a conversion to half and back, or truncate in it.
+float round_to_float16(float x) {
+    const int MANTISSA_BITS = 10, LEAST_EXPONENT = -14;
+    const float LARGEST = 65504.0;
+    int exponent = max(int(bitfieldExtract(floatBitsToUint(x), 23, 8)) - 127, LEAST_EXPONENT);
+    float steps = roundEven(ldexp(abs(x), MANTISSA_BITS - exponent));
+    float rounded = ldexp(steps, exponent - MANTISSA_BITS);
+    bool overflows = abs(x) > 2.0 * LARGEST || rounded > LARGEST;
+    return op_isnan(x) ? x : with_sign_of(overflows ? INFINITY : rounded, x);
+}
+
 float op_exp(float x) { return exp(x); }
 float op_sigmoid(float x) { return 1.0 / (1.0 + exp(-x)); }
 

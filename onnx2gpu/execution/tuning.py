@@ -5,9 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from statistics import fmean
-from time import perf_counter
 
 from onnx2gpu.execution.segment import Prepared
 from onnx2gpu.planner.kernel import Choice, Options
@@ -22,8 +20,6 @@ logger = logging.getLogger("onnx2gpu")
 ROUNDS = 12
 """Each runs the whole segment, with every kernel on its next candidate."""
 REPEATS = 9
-WARM_UP_SECONDS = 0.3
-"""An idle GPU lowers its clock, and needs about this much load to raise it again."""
 
 Planner = Callable[[Options], Prepared]
 Loaded = tuple[Prepared, Program]
@@ -69,15 +65,12 @@ class Tuner:
         return [(prepared, program.result()) for prepared, program in loading]
 
     def measure(self, trials: Sequence[Loaded], workspace: Workspace) -> list[tuple[Choice, float]]:
-        """Seconds for each choice, taken among the other kernels so that caches are as in a call."""
+        """Seconds for each choice, among the other kernels so that caches are as in a call."""
         samples = []
-        warm = perf_counter() + (0 if self._device.capabilities.software else WARM_UP_SECONDS)
         for (segment, numbers, values), program in trials:
             inputs = [values[place] for place in segment.input_places]
-            time = partial(workspace.profile, program, numbers.extents, inputs, REPEATS)
-            while perf_counter() < warm:
-                time()
-            timed = zip(segment.blueprint.kernels, time(), strict=True)
+            times = workspace.profile(program, numbers.extents, inputs, REPEATS)
+            timed = zip(segment.blueprint.kernels, times, strict=True)
             samples += [(kernel.choice, seconds) for kernel, seconds in timed if kernel.choice]
         return samples
 

@@ -111,7 +111,7 @@ def _cast(text: str, source: DType, target: DType) -> str:
         text = f"{text} != {literal(0, source)}"
     text = f"{type_name(target)}({text})"
     if target in (FLOAT16, BFLOAT16):
-        return f"from_bits_{target.name}(to_bits_{target.name}({text}))"
+        return f"round_to_{target.name}({text})"
     return _wrapped(text, target)
 
 

@@ -16,7 +16,7 @@ def as_pairs(z):
 def test_transforms_of_any_length_are_accurate(length):
     result = node("DFT", normal(1, length, 2, scale=length**-0.5))
     oracle = formula(lambda x: as_pairs(np.fft.fft(as_complex(x))))
-    check(result, oracle=oracle, tolerance=(1e-5, 1e-5))
+    check(result, oracle=oracle, tolerance=(1e-5, 5e-5))  # long ones go on matrices, in parts
 
 
 @pytest.mark.parametrize("length", [6, 9, 20, 600])

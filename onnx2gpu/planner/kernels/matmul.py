@@ -1,5 +1,7 @@
 """The tiled matrix product, on cooperative matrices where it can be and on FMAs elsewhere."""
 
+import math
+
 from onnx2gpu.graph.contraction import MatMul, Packed
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, is_float
 from onnx2gpu.graph.movement import Position, unflatten_position
@@ -23,8 +25,9 @@ from onnx2gpu.planner.positions import (
 from onnx2gpu.planner.values import Load, Provided, loads
 from onnx2gpu_runtime.plan import Role
 
-MIN_PRODUCTS_IN_PARTS = 1 << 21
+MIN_PRODUCTS_IN_PARTS = 1 << 24
 """Smaller float32 products take no longer on FMAs, which are more exact."""
+TYPICAL_OPEN_SIZE = 4096
 
 
 def build(job: Job) -> None:
@@ -98,7 +101,11 @@ def build(job: Job) -> None:
 def _engine(job: Job, node: MatMul) -> Engine:
     matrix, subgroup = job.capabilities.matrix, job.capabilities.subgroup_size
     half = job.in_half(node.dtype)
-    is_large = hint(node.size * node.inputs[0].shape[-1]) > MIN_PRODUCTS_IN_PARTS
+    # Every plan must decide alike, or a session would hold its weights in both layouts.
+    sizes = (*node.shape, node.inputs[0].shape[-1])
+    fixed = math.prod(size for size in sizes if isinstance(size, int))
+    is_open = not all(isinstance(size, int) for size in sizes)
+    is_large = fixed * (TYPICAL_OPEN_SIZE if is_open else 1) >= MIN_PRODUCTS_IN_PARTS
     if matrix and subgroup and is_float(node.dtype) and (half or (matrix.bfloat16 and is_large)):
         return matrix_engine(matrix, subgroup, half)
     return FMA

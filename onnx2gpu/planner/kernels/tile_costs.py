@@ -149,7 +149,7 @@ def _table(engine: Engine, capabilities: Capabilities) -> tuple[list[Tile], Arra
 
 def cycles(problem: Problem, table: Array, splits: Array, cores: int, rates: Rates) -> Array:
     """For each tile of a table. Infinite where K is too short for the splits."""
-    rows, columns, depth, threads, down, across, deep, tall, wide, layers, passes, shared = table
+    rows, columns, depth, threads, down, across, _, tall, wide, layers, passes, shared = table
     engine, (a, b) = problem.engine, problem.readings
     all_steps = np.ceil(problem.depth / depth)
     steps = np.ceil(all_steps / splits)
