@@ -89,6 +89,8 @@ def oracle(model: Path | bytes, feeds: Sequence[Feed]) -> list[Array]:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 2, 3
+    # Or it would quantise the activations that meet quantised weights.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     return [session.run(None, feed)[0] for feed in feeds]
 
