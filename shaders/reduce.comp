@@ -43,7 +43,8 @@ void exchange{{ n }}(int local_row, int worker) {
         }
     }
     barrier();
-{% if loop.last and not stores_rows %}
+{# Lavapipe 22 loses the result if barriers follow a long loop that only some threads ran. #}
+{% if loop.last and not stores_rows and (subgroup or not hand_over) %}
     if (worker != 0) return;
 {% endif %}
     [[unroll]] for (int i = 0; i < WIDTH; i++) reduced{{ n }}[i] = exchanged{{ n }}[i][local_row];
