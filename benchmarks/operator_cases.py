@@ -184,6 +184,13 @@ BANDWIDTH = {
     "256MB sum columns": reduce("Sum", (8192, 8192), 0),
     "256MB transpose": transpose((8192, 8192), 1, 0),
     "256MB depthwise 3x3": conv(HUGE, 64, 3, groups=64),
+    # As it is inside a network.
+    "256MB depthwise 3x3 channels-last": Case(
+        "t = Transpose<perm=[0, 3, 1, 2]>(a); u = Conv<group=64, pads=[1, 1, 1, 1]>(t, b); "
+        "y = Transpose<perm=[0, 2, 3, 1]>(u)",
+        [x(HUGE[0], *HUGE[2:], 64), conv(HUGE, 64, 3, groups=64).operands[1]],
+        lambda a, b: F.conv2d(a.permute(0, 3, 1, 2), b, padding=1, groups=64).permute(0, 2, 3, 1),
+    ),
 }
 
 CASES = {

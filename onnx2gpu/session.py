@@ -11,7 +11,7 @@ from onnx2gpu.execution.feeds import check_names, checked
 from onnx2gpu.importer.values import Value
 from onnx2gpu.model import Dimension, Metadata, Model, Port, Precision
 from onnx2gpu.modelfile import model_bytes
-from onnx2gpu.planner.kernel import Options
+from onnx2gpu.planner.options import Options
 from onnx2gpu.profiling import Profile, Profiler
 from onnx2gpu.results import Request, Targets, on_the_device, owned, request
 from onnx2gpu.streaming import in_order, snapshot

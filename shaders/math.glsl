@@ -102,13 +102,12 @@ float round_to_bfloat16(float x) { return from_bits_bfloat16(to_bits_bfloat16(x)
 
 // By arithmetic, because drivers drop a conversion to half and back, or truncate in it.
 float round_to_float16(float x) {
-    const int MANTISSA_BITS = 10, LEAST_EXPONENT = -14;
-    const float LARGEST = 65504.0;
-    int exponent = max(int(bitfieldExtract(floatBitsToUint(x), 23, 8)) - 127, LEAST_EXPONENT);
-    float steps = roundEven(ldexp(abs(x), MANTISSA_BITS - exponent));
-    float rounded = ldexp(steps, exponent - MANTISSA_BITS);
-    bool overflows = abs(x) > 2.0 * LARGEST || rounded > LARGEST;
-    return op_isnan(x) ? x : with_sign_of(overflows ? INFINITY : rounded, x);
+    const float SMALLEST_NORMAL = 1.0 / 16384.0, LARGEST = 65504.0;
+    // Adding a number with 13 more bits in front pushes those that half lacks off the end.
+    float power = uintBitsToFloat(floatBitsToUint(x) & 0x7F800000u);
+    float front = clamp(power, SMALLEST_NORMAL, 65536.0) * 8192.0;
+    precise float rounded = (abs(x) + front) - front;
+    return with_sign_of(rounded > LARGEST ? INFINITY : rounded, x);
 }
 
 float op_exp(float x) { return exp(x); }

@@ -71,8 +71,10 @@ void run() {
     int item = GROUP * ITEMS + remainder(THREAD, ITEMS);
     // Spare threads repeat the last item, since every thread must reach the barrier.
     int clamped = min(item, {{ size(count) }} - 1);
-    int block = quotient(clamped, {{ size(vectors) }});
-    int vector = remainder(clamped, {{ size(vectors) }});
+    // Neighbouring threads take a run of vectors, and then the same run of the next block.
+    int run = {{ size(run) }};
+    int block = remainder(quotient(clamped, run), {{ size(blocks) }});
+    int vector = quotient(clamped, run * {{ size(blocks) }}) * run + remainder(clamped, run);
     if (WORKERS == 1 && item != clamped) return;
 
     Words_store words[PIXELS.y][PIXELS.x];

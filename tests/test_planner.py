@@ -11,8 +11,9 @@ from onnx2gpu.conversion import load_model
 from onnx2gpu.graph.tensor import Input
 from onnx2gpu.importer.constants import initializer_tensor
 from onnx2gpu.importer.tracer import Tracer
+from onnx2gpu.planner.arena import MAX_CROWD
 from onnx2gpu.planner.blueprint import Blueprint
-from onnx2gpu.planner.kernel import Options
+from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.capabilities import Capabilities, FragmentLayout, MatrixUnit
 from onnx2gpu_runtime.plan import Role
 from tests.oracle import Example, const, node, normal
@@ -128,3 +129,10 @@ def test_more_reductions_in_a_row_than_shared_memory_holds(device):
         x = node("Softmax", x, axis=0)
     plan, _ = plan_of(x, device=device)
     assert 1 < len(plan.dispatches) <= 7
+
+
+def test_a_crowd_of_live_buffers_does_not_overlap():
+    x = normal(8, 8)
+    products = [node("MatMul", x, normal(8, 8)) for _ in range(2 * MAX_CROWD)]
+    plan, _ = plan_of(node("Concat", *products, axis=0), node("Concat", *products, axis=1))
+    assert max(map(len, live_buffers(plan))) > MAX_CROWD

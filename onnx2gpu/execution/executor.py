@@ -5,7 +5,7 @@ from onnx2gpu.execution.segment_cache import SegmentCache
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.importer.values import SharedList, Value
 from onnx2gpu.model import Body, Model
-from onnx2gpu.planner.kernel import Options
+from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.device import Device
 from onnx2gpu_runtime.plan import Array
 from onnx2gpu_runtime.workspace import Workspace

@@ -13,7 +13,7 @@ from onnx2gpu.importer.constants import FourBit
 from onnx2gpu.importer.tracer import CALL_COUNTER, Opaque, Traced
 from onnx2gpu.importer.values import Data, Value
 from onnx2gpu.planner.blueprint import Blueprint
-from onnx2gpu.planner.kernel import Options
+from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.plan import Extents, Role
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.importer.constants import initializer_tensor
 from onnx2gpu.importer.values import Value
 from onnx2gpu.model import Body, Model, Node
-from onnx2gpu.planner.kernel import Options
+from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.packing import NeedsFloat32
 from onnx2gpu_runtime.device import Device
 from onnx2gpu_runtime.program import Program

@@ -8,7 +8,8 @@ from dataclasses import replace
 from statistics import fmean
 
 from onnx2gpu.execution.segment import Prepared
-from onnx2gpu.planner.kernel import Choice, Options
+from onnx2gpu.planner.kernel import Choice
+from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime import cache
 from onnx2gpu_runtime.device import Device
 from onnx2gpu_runtime.program import Program

@@ -17,9 +17,11 @@ class Packed(Tensor):
     The planner decides whether that is worth storing it in such a layout first.
     """
 
-    def __init__(self, x: Tensor, axis: int, rereads: int) -> None:
+    def __init__(self, x: Tensor, axis: int, rereads: int, for_tiles: bool = True) -> None:
         super().__init__(x.shape, x.dtype, x)
         self.axis, self.rereads = axis % x.rank, rereads
+        self.for_tiles = for_tiles
+        """False for a window, which can order its threads to suit any layout."""
 
 
 class MatMul(Tensor):

@@ -87,7 +87,7 @@ def pool(
     fill, taps = identity(combiner, x.dtype), math.prod(geometry.kernel)
     if x.is_empty:
         return full(shape, fill, x.dtype)
-    x = Packed(x, 1, ceil_div(taps, math.prod(geometry.strides)))
+    x = Packed(x, 1, ceil_div(taps, math.prod(geometry.strides)), for_tiles=False)
     if geometry.kernel[-1] > MAX_WINDOW_WIDTH or taps > MAX_WINDOW_TAPS:
         values = windows(x, geometry, fill)
         if weights is not None:

@@ -8,7 +8,7 @@ import numpy as np
 from onnx2gpu.graph.dtypes import INT32, INT64, DType, highest, is_float, lowest
 from onnx2gpu.graph.movement import iota, normal_axis
 from onnx2gpu.graph.sizes import product, same
-from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, fold, full, where
+from onnx2gpu.graph.tensor import Elementwise, Tensor, apply, cast, equal, fold, full, where
 
 Combiner: TypeAlias = Literal["add", "mul", "min", "max"]
 
@@ -26,6 +26,16 @@ class Reduce(Tensor):
     def __init__(self, combiner: Combiner, x: Tensor, axes: tuple[int, ...]) -> None:
         super().__init__((1 if i in axes else n for i, n in enumerate(x.shape)), x.dtype, x)
         self.combiner, self.axes = combiner, axes
+
+
+class Softmax(Elementwise):
+    """The last step of a softmax, which says what the whole is so that attention can be found."""
+
+    def __init__(
+        self, logits: Tensor, axes: tuple[int, ...], powers: Tensor, scale: Tensor
+    ) -> None:
+        super().__init__("mul", powers.shape, powers.dtype, powers, scale)
+        self.logits, self.axes = logits, axes
 
 
 def identity(combiner: Combiner, dtype: DType) -> float:
@@ -69,7 +79,10 @@ def arg_extreme(combiner: Literal["min", "max"], x: Tensor, axis: int, last: boo
 def softmax(x: Tensor, axes: Iterable[int]) -> Tensor:
     axes = list(axes)
     powers = apply("exp", x - reduce("max", x, axes))
-    return powers * (1 / reduce("add", powers, axes))
+    total = reduce("add", powers, axes)
+    if isinstance(total, Reduce) and total.inputs[0] is powers:
+        return Softmax(x, total.axes, powers, 1 / total)
+    return powers * (1 / total)
 
 
 def standardize(x: Tensor, axes: Iterable[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -75,6 +75,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": np.where,
     "copy": lambda x: x,
     "cast": lambda x: x,
+    "round_cast": lambda x: x,  # to a 16-bit float, whose precision a "cast" in a shader may exceed
 }
 PREDICATES = frozenset({"isnan", "isinf", "equal", "less", "less_equal"})
 

@@ -4,6 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+MAX_CROWD = 128
+MAX_LIFETIME = 1024
+"""A buffer that would exceed either shares no memory, so that arranging takes linear time."""
+
 
 @dataclass(frozen=True)
 class Arena:
@@ -26,20 +30,25 @@ def arrange(lifetimes: Mapping[int, range], nbytes: Sequence[int], alignment: in
     """Place the largest buffers first, each in the lowest gap that fits."""
     alive: dict[int, list[int]] = defaultdict(list)
     offsets: dict[int, int] = {}
+    beneath: dict[int, list[int]] = {}
+    floor: list[int] = []  # the highest of the buffers that share nothing, which lie lowest
     for buffer in sorted(lifetimes, key=lambda buffer: -nbytes[buffer]):
+        stages = lifetimes[buffer]
+        if len(stages) > MAX_LIFETIME or any(len(alive[s]) >= MAX_CROWD for s in stages):
+            beneath[buffer], floor = floor, [buffer]
+            continue
         start = 0
-        neighbours = {other for stage in lifetimes[buffer] for other in alive[stage]}
+        neighbours = {other for stage in stages for other in alive[stage]}
         for other in sorted(neighbours, key=offsets.__getitem__):
             if start + nbytes[buffer] <= offsets[other]:
                 break
             start = max(start, offsets[other] + nbytes[other])
         offsets[buffer] = start
-        for stage in lifetimes[buffer]:
+        for stage in stages:
             alive[stage].append(buffer)
 
-    beneath: dict[int, list[int]] = {}
     highest: dict[int, int] = {}
     for buffer in sorted(offsets, key=offsets.__getitem__):
-        beneath[buffer] = list({highest[s] for s in lifetimes[buffer] if s in highest})
+        beneath[buffer] = list({highest[s] for s in lifetimes[buffer] if s in highest}) or floor
         highest.update(dict.fromkeys(lifetimes[buffer], buffer))
     return Arena(beneath, alignment)

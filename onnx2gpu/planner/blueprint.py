@@ -9,9 +9,10 @@ from onnx2gpu.graph.tensor import Input, Tensor
 from onnx2gpu.planner.arena import arrange
 from onnx2gpu.planner.conversions import place_conversion
 from onnx2gpu.planner.fusion import fuse
-from onnx2gpu.planner.kernel import Context, Kernel, Options
+from onnx2gpu.planner.kernel import Context, Kernel
 from onnx2gpu.planner.kernels import build
 from onnx2gpu.planner.lookups import within_bindings
+from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.packing import Storage
 from onnx2gpu.planner.schedule import stages
 from onnx2gpu_runtime.plan import Binding, Buffer, Dispatch, Extents, Plan, Role
@@ -84,7 +85,7 @@ class Blueprint:
 
 
 def _build_kernels(outputs: Mapping[Tensor, Role], options: Options) -> Context:
-    context = Context(fuse(list(outputs), options.capabilities), options, outputs)
+    context = Context(fuse(list(outputs), options), options, outputs)
     for node in context.fusion.order:
         if isinstance(node, Input):
             context.storages[node] = Storage(Role.INPUT, node.dtype, node.shape)

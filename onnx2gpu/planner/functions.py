@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, INT32
+from onnx2gpu.graph.dtypes import FLOAT16, INT32
 from onnx2gpu.graph.sizes import (
     Atom,
     Call,
@@ -182,7 +182,7 @@ class Function:
             case Apply():
                 arguments = [self._value(x) for x in value.arguments]
                 operand = value.arguments[-1].dtype
-                if value.function == "cast" and (operand, value.dtype) == (FLOAT16, FLOAT32):
+                if value.function == "cast" and type_name == self.source.type(operand) == "float":
                     return arguments[0]
                 type_name = "precise " * looks_like_zero(value) + type_name
                 text = self.source.call(value.function, value.dtype, operand, arguments)

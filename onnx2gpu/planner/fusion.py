@@ -7,16 +7,18 @@ views after an anchor become its epilogue, and those before it become its loader
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnx2gpu.graph.contraction import MatMul, Packed
 from onnx2gpu.graph.convolution import Window
-from onnx2gpu.graph.dtypes import is_float
+from onnx2gpu.graph.dtypes import is_float, is_integer
 from onnx2gpu.graph.movement import Concat, Iota, Lookup, Pad, View
 from onnx2gpu.graph.reduction import Reduce
 from onnx2gpu.graph.sizes import ceil_div, hint, same_shape
 from onnx2gpu.graph.tensor import Constant, Elementwise, Input, Sizes, Tensor, ancestry
+from onnx2gpu.planner.options import Options
+from onnx2gpu.planner.patterns import attention_before
 from onnx2gpu.planner.positions import Chain, keeps_vectors
 from onnx2gpu_runtime.capabilities import Capabilities
 
@@ -27,6 +29,7 @@ CHEAP = 4
 """This many operations are recomputed by each reader rather than stored."""
 WORTH_A_DISPATCH = 1 << 20
 """Evaluating fewer elements than this is quicker than an extra dispatch."""
+OPERATIONS_WORTH_A_DISPATCH = 1 << 25
 MAX_INLINED = 96
 """Operations in one kernel; it bounds the time to compile one."""
 MAX_OPERANDS = 24
@@ -45,9 +48,14 @@ class Fusion:
     stored: set[Tensor]
     chains: dict[Tensor, Chain]
     """For anchors and the nodes of their epilogues, the views on the way from the anchor."""
+    positions: set[Tensor]
+    """Floats that are rounded to integers further on, which half precision would shift."""
+    sealed: set[Tensor] = field(default_factory=set)
+    """The scores and weights inside attention, which are never stored."""
 
 
-def fuse(outputs: Sequence[Tensor], capabilities: Capabilities) -> Fusion:
+def fuse(outputs: Sequence[Tensor], options: Options) -> Fusion:
+    capabilities = options.capabilities
     order = ancestry(outputs, lambda x: False)
     users: dict[Tensor, list[Tensor]] = defaultdict(list)
     depth: dict[Tensor, int] = {}
@@ -56,7 +64,16 @@ def fuse(outputs: Sequence[Tensor], capabilities: Capabilities) -> Fusion:
             users[x].append(node)
         depth[node] = max((depth[x] for x in node.inputs), default=0) + isinstance(node, ANCHORS)
     stored = {*outputs, *(node for node in order if not isinstance(node, ANCHORS + INLINE))}
-    fusion = Fusion(order, users, stored, {})
+    fusion = Fusion(order, users, stored, {}, _positions(order))
+    for node in order:
+        inside = attention_before(node, options)
+        if (
+            inside
+            and stored.isdisjoint(inside)
+            and all({*users[x]} <= {*inside, node} for x in inside)
+        ):
+            fusion.sealed.update(inside)
+            fusion.chains.update(dict.fromkeys(inside, ()))
 
     # Where two products meet, the later takes the sum, so the other can run beside its inputs.
     products = sorted((x for x in order if isinstance(x, MatMul | Window)), key=lambda x: -depth[x])
@@ -69,6 +86,17 @@ def fuse(outputs: Sequence[Tensor], capabilities: Capabilities) -> Fusion:
         count = len(stored)
         _store_at_limits(fusion, capabilities)
     return fusion
+
+
+def _positions(order: Sequence[Tensor]) -> set[Tensor]:
+    found: set[Tensor] = set()
+    for node in reversed(order):
+        rounds = (
+            isinstance(node, Elementwise) and node.function == "cast" and is_integer(node.dtype)
+        )
+        if (rounds or node in found) and isinstance(node, INLINE):
+            found.update(x for x in node.inputs if is_float(x.dtype))
+    return found
 
 
 def _grow_epilogue(anchor: Tensor, fusion: Fusion, capabilities: Capabilities) -> None:
@@ -154,13 +182,15 @@ def _store_what_is_reread(fusion: Fusion) -> None:
         elif node in fusion.stored:
             own = {node: _Reading()}
         for x in node.inputs:
-            for reader, reading in _passed_on(node, x, own).items():
+            is_plain = node in fusion.sealed and isinstance(node, Packed)
+            passed = {node: _Reading()} if is_plain else _passed_on(node, x, own)
+            for reader, reading in passed.items():
                 readings[x][reader] = max(reading, readings[x].get(reader, reading))
 
 
 def _is_operation(node: Tensor) -> bool:
     if isinstance(node, Elementwise):
-        return node.function not in ("copy", "cast")
+        return node.function not in ("copy", "cast", "round_cast")
     return isinstance(node, Lookup | Concat)
 
 
@@ -199,7 +229,10 @@ def _should_store(node: Tensor, reading: _Reading, operations: int, fusion: Fusi
         return False
     # Two kernels may round the same formula differently, which `equal` would notice.
     compared = any(isinstance(u, Elementwise) and u.function == "equal" for u in fusion.users[node])
-    if operations > CHEAP or (compared and reading.copies > 1 and is_float(node.dtype)):
+    if compared and reading.copies > 1 and is_float(node.dtype):
+        return True
+    repeated = operations * (reading.times - 1) * hint(node.size)
+    if operations > CHEAP and (reading.by_tiles or repeated > OPERATIONS_WORTH_A_DISPATCH):
         return True
     heavy = reading.times > 2 and reading.times * hint(node.size) > WORTH_A_DISPATCH
     return reading.by_tiles and heavy and not isinstance(node, Concat)
@@ -237,7 +270,7 @@ def _store_at_limits(fusion: Fusion, capabilities: Capabilities) -> None:
         return max(operands / budget, len(inside) / MAX_NODES)
 
     def is_worth_cutting(x: Tensor) -> bool:
-        if is_operand(x):
+        if is_operand(x) or x in fusion.sealed:
             return False
         binds_status = any(isinstance(y, Lookup) for y in (x, *parts[x]))
         return binds_status or load(parts[x]) > bindings(x) / budget

@@ -1,7 +1,7 @@
 """What a kernel family works with, and what it produces."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from onnx2gpu.graph.contraction import Packed
@@ -11,6 +11,7 @@ from onnx2gpu.graph.sizes import Size, hint, same
 from onnx2gpu.graph.tensor import Constant, Tensor, ancestry, digest
 from onnx2gpu.planner.functions import Function
 from onnx2gpu.planner.fusion import INLINE, Fusion
+from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.packing import (
     PLAIN,
     Layout,
@@ -22,21 +23,9 @@ from onnx2gpu.planner.packing import (
 from onnx2gpu.planner.positions import Guard, below, follow, steps_by_one, variable, vector_axis
 from onnx2gpu.planner.source import Access, Source
 from onnx2gpu.planner.values import Evaluator, Value, loads
-from onnx2gpu_runtime.capabilities import Capabilities
 from onnx2gpu_runtime.plan import Role, Shader
 
 Config = TypeVar("Config")
-
-
-@dataclass(frozen=True)
-class Options:
-    capabilities: Capabilities
-    half: bool = False
-    """Whether to store float32 tensors in half precision."""
-    wide: frozenset[str] = frozenset()
-    """The nodes that were found to need float32's range."""
-    tuned: Mapping[str, str] = field(default_factory=dict)
-    """For a `Choice.key`, the candidate to take."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +67,7 @@ class Context:
             if isinstance(x, Constant):
                 self.storages[x] = weight_storage(x, x.dtype, PLAIN, x.origin)
             elif isinstance(x, Packed) and isinstance(weights := x.inputs[0], Constant):
-                is_half = self.options.half and x.dtype == FLOAT32
-                dtype = FLOAT16 if is_half and x.origin not in self.options.wide else x.dtype
+                dtype = FLOAT16 if self.options.in_half(x.dtype, [x.origin]) else x.dtype
                 layout = vector_layout(x.shape, x.axis, 8)
                 self.storages[x] = weight_storage(weights, dtype, layout, x.origin)
         return self.storages.get(x)
@@ -107,14 +95,11 @@ class Job:
         inlined = [x for x in ancestors if x not in context.storages]
         self.anchors = [x for x in inlined if not isinstance(x, INLINE)]
         self.nodes = tuple(dict.fromkeys(x.origin for x in inlined if x.inputs or x is result))
-        self.is_wide = not context.options.wide.isdisjoint(self.nodes)
         self.source = Source(self.capabilities)
         self._choice: Choice | None = None
 
     def in_half(self, dtype: DType) -> bool:
-        """Whether this job may round tensors of a type to half precision."""
-        allowed = dtype == FLOAT16 or (dtype == FLOAT32 and self.context.options.half)
-        return allowed and not self.is_wide
+        return self.context.options.in_half(dtype, self.nodes)
 
     @property
     def reads_half(self) -> bool:
@@ -131,7 +116,8 @@ class Job:
         if self.result in self.context.roles:
             return dtype
         can_report = len(self.operands) + 2 <= self.capabilities.max_bindings
-        if half and can_report and self.in_half(dtype):
+        is_position = self.result in self.context.fusion.positions
+        if half and can_report and not is_position and self.in_half(dtype):
             return FLOAT16
         return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
 

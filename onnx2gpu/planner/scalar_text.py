@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from onnx2gpu.graph.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT64, DType, is_float, is_integer
+from onnx2gpu.graph.dtypes import BOOL, FLOAT64, DType, is_float, is_integer
 from onnx2gpu_runtime.errors import UnsupportedError
 
 _OPERATORS = {
@@ -84,6 +84,8 @@ def call(function: str, dtype: DType, operand: DType, arguments: list[str]) -> s
     """Apply a function whose last operand has the type `operand`, giving a `dtype`."""
     if function == "cast":
         return _cast(arguments[0], operand, dtype)
+    if function == "round_cast":
+        return f"round_to_{dtype.name}({arguments[0]})"
     if function == "bitcast":
         bits = f"to_bits_{operand.name}({arguments[0]})"
         return f"from_bits_{dtype.name}({bits})"
@@ -110,8 +112,6 @@ def _cast(text: str, source: DType, target: DType) -> str:
     elif is_long(source) and target == BOOL:
         text = f"{text} != {literal(0, source)}"
     text = f"{type_name(target)}({text})"
-    if target in (FLOAT16, BFLOAT16):
-        return f"round_to_{target.name}({text})"
     return _wrapped(text, target)
 
 

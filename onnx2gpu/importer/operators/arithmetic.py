@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
-from onnx2gpu.graph.dtypes import BOOL, is_float
+from onnx2gpu.graph.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType, is_float
 from onnx2gpu.graph.host import read_array
 from onnx2gpu.graph.tensor import (
     Constant,
@@ -156,12 +156,18 @@ def select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 # `saturate` and `round_mode` concern 8-bit floats alone, which `element_type` refuses.
 @operator("Cast")
 def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return cast(x, element_type(to))
+    return _converted(x, element_type(to))
 
 
 @operator("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return cast(x, like.dtype)
+    return _converted(x, like.dtype)
+
+
+def _converted(x: Tensor, dtype: DType) -> Tensor:
+    if dtype in (FLOAT16, BFLOAT16) and x.dtype != dtype and x.dtype.itemsize > 1:
+        return apply("round_cast", cast(x, FLOAT32), dtype=dtype)
+    return cast(x, dtype)
 
 
 @operator("BitCast")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2gpu.planner.kernels.engines import Engine
+from onnx2gpu.planner.engines import Engine
 from onnx2gpu.planner.kernels.tiles import Tile, tiles
 from onnx2gpu_runtime.capabilities import Capabilities
 from onnx2gpu_runtime.plan import Array

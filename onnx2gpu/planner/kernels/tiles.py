@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from onnx2gpu.planner.kernels.engines import Engine
+from onnx2gpu.planner.engines import Engine
 from onnx2gpu.planner.packing import VECTOR_BYTES
 from onnx2gpu_runtime.capabilities import Capabilities
 

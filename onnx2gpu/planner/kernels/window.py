@@ -16,7 +16,7 @@ from onnx2gpu.planner.kernels.window_costs import (
     candidates,
     group_items,
 )
-from onnx2gpu.planner.positions import LANE, below, variable
+from onnx2gpu.planner.positions import LANE, below, follow, probe, variable, vector_axis
 from onnx2gpu.planner.values import Provided
 
 
@@ -25,7 +25,8 @@ def build(job: Job) -> None:
     assert isinstance(window, Window)
     geometry, (x, *weights) = window.geometry, window.inputs
     half = bool(weights) or job.reads_half
-    problem = _problem(window, job.stored_type(half).itemsize)
+    plain_sides = _plain_sides(job, window)
+    problem = _problem(window, job.stored_type(half).itemsize, plain_sides)
     blocking = job.choose(problem, candidates(problem, job.capabilities))
     lanes, rank = blocking.lanes, len(geometry.kernel)
     lane = variable(LANE, lanes)
@@ -82,7 +83,8 @@ def build(job: Job) -> None:
         items * blocking.workers,
         operations=window.size * 2 * math.prod(geometry.kernel),
         count=count,
-        vectors=vectors,
+        blocks=product(blocks),
+        run=_run(vectors, plain_sides),
         type=type_name,
         blocking=blocking,
         taps=problem.taps,
@@ -96,7 +98,23 @@ def build(job: Job) -> None:
     )
 
 
-def _problem(window: Window, itemsize: int) -> Problem:
+def _plain_sides(job: Job, window: Window) -> int:
+    """Of the input and the result, how many have pixels and not channels side by side."""
+    context = job.context
+    position, lane = probe(window.shape, 1, 4)
+    stored = follow(context.fusion.chains.get(job.result, ()), position)[0][-1]
+    writes_plain = job.result in context.roles and vector_axis(stored, lane) != len(stored) - 1
+    return (context.contiguous_axis(window.inputs[0]) != 1) + writes_plain
+
+
+def _run(vectors: Size, plain_sides: int) -> Size:
+    """How many neighbouring threads go along the channels, before they go along the pixels."""
+    if plain_sides == 0:
+        return vectors
+    return 2 if plain_sides == 1 and isinstance(vectors, int) and vectors % 2 == 0 else 1
+
+
+def _problem(window: Window, itemsize: int, plain_sides: int) -> Problem:
     geometry = window.geometry
     images, channels, *output = map(hint, window.shape)
     *planes, lines, width = (1, *output)
@@ -111,4 +129,5 @@ def _problem(window: Window, itemsize: int) -> Problem:
         geometry.dilations[-1],
         itemsize,
         len(window.inputs) > 1,
+        plain_sides > 0,
     )

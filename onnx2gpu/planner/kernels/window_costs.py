@@ -35,6 +35,8 @@ class Problem(NamedTuple):
     dilation: int
     itemsize: int
     weighted: bool
+    by_pixels: bool
+    """Whether neighbouring threads have neighbouring pixels, to suit a plain layout."""
 
     def columns(self, width: int) -> list[list[int]]:
         """For each pixel of a block's line, the input columns of its taps."""
@@ -68,6 +70,8 @@ def group_items(blocking: Blocking) -> int:
 def candidates(problem: Problem, capabilities: Capabilities) -> list[Blocking]:
     def fits(blocking: Blocking) -> bool:
         height, width, lanes, workers = blocking
+        if problem.by_pixels and (width > 1 or lanes > 4):
+            return False
         if height > problem.output[0] or width > problem.output[1]:
             return height == width == workers == 1
         if workers > 1:
@@ -83,7 +87,7 @@ def candidates(problem: Problem, capabilities: Capabilities) -> list[Blocking]:
 
     sides = (1, 2) if capabilities.software else (1, 2, 4, 7, 8)
     lanes = sorted({4, 8 if problem.itemsize < 4 else 4})
-    options = itertools.product(sides[:3], sides, lanes, sorted({1, problem.taps[1]}))
+    options = itertools.product(sides, sides, lanes, sorted({1, problem.taps[1]}))
     return sorted(
         filter(fits, itertools.starmap(Blocking, options)),
         key=lambda blocking: cycles(problem, blocking, capabilities.multiprocessors, RATES),

@@ -1,13 +1,20 @@
 """What multiplies the fragments of a tile: a subgroup with cooperative matrices, or a thread."""
 
+import math
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, reduce
 
-from onnx2gpu.graph.dtypes import BFLOAT16, FLOAT16, DType
+from onnx2gpu.graph.contraction import MatMul
+from onnx2gpu.graph.dtypes import BFLOAT16, FLOAT16, DType, is_float
+from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.capabilities import FragmentLayout, MatrixUnit
 
 MATRIX_LANES = 8
+MIN_PRODUCTS_IN_PARTS = 1 << 24
+"""Smaller float32 products take no longer on FMAs, which are more exact."""
+TYPICAL_OPEN_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,20 @@ class Engine:
 
 
 FMA = Engine(rows=1, columns=4, depth=4, team=1, lanes=4)
+
+
+def engine_for(product: MatMul, options: Options, nodes: Iterable[str]) -> Engine:
+    matrix, subgroup = options.capabilities.matrix, options.capabilities.subgroup_size
+    if not (matrix and subgroup and is_float(product.dtype)):
+        return FMA
+    if options.in_half(product.dtype, nodes):
+        return matrix_engine(matrix, subgroup, half=True)
+    # Every plan must decide alike, or a session would hold its weights in both layouts.
+    sizes = (*product.shape, product.inputs[0].shape[-1])
+    fixed = [size for size in sizes if isinstance(size, int)]
+    count = math.prod(fixed) * (TYPICAL_OPEN_SIZE if len(fixed) < len(sizes) else 1)
+    in_parts = matrix.bfloat16 and count >= MIN_PRODUCTS_IN_PARTS
+    return matrix_engine(matrix, subgroup, half=False) if in_parts else FMA
 
 
 @cache

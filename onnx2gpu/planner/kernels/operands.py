@@ -1,0 +1,94 @@
+"""The loaders of a product's operands, and the store of its result."""
+
+from typing import NamedTuple
+
+from onnx2gpu.graph.contraction import MatMul, Packed
+from onnx2gpu.graph.dtypes import FLOAT16
+from onnx2gpu.graph.movement import Position, unflatten_position
+from onnx2gpu.graph.sizes import Shape, Size, product
+from onnx2gpu.graph.tensor import Constant, Tensor
+from onnx2gpu.planner.engines import Engine
+from onnx2gpu.planner.functions import Function
+from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.packing import sliced_weight_storage
+from onnx2gpu.planner.positions import (
+    LANE,
+    below,
+    broadcast_source,
+    start_of_vector,
+    variable,
+    varies,
+)
+from onnx2gpu.planner.values import Load, Provided, loads
+
+
+class Loader(NamedTuple):
+    """How a template should use one."""
+
+    rows: Size
+    moves_halves: bool
+    """Whether it gives eight 16-bit values as they are stored, and not an array of numbers."""
+    parts: int = 1
+    """How many parts of each number are stored apart."""
+    may_overflow: bool = False
+    scattered: bool = False
+    """Whether neighbours along K lie apart in memory."""
+
+
+def write_loader(
+    job: Job, name: str, x: Tensor, batch: Shape, engine: Engine, slices: Size, slice_depth: int
+) -> Loader:
+    """Write `load_NAME`, which reads a vector of a slice along K. Past K it gives zeros."""
+    lanes, (rows, depth) = engine.lanes, x.shape[-2:]
+    lane = variable(LANE, lanes)
+    item = broadcast_source(batch_position(batch), batch, x.shape[:-2])
+    number, row = variable("slice", slices), variable("row", rows)
+    offset = variable("vector", slice_depth // lanes) * lanes + lane
+    parameters = ["item", "row", "slice", "vector", "part"]
+    function = Function(job.source, f"load_{name}", parameters, lane, lanes, prefetches=True)
+
+    if (
+        engine.dtype is not None
+        and isinstance(x, Packed)
+        and isinstance(weights := x.inputs[0], Constant)
+    ):
+        storage = sliced_weight_storage(weights, engine.dtype, slice_depth, engine.parts, x.origin)
+        address = storage.address((*item, number, variable("part", engine.parts), row, offset))
+        function.returns_halves(Load(x.dtype, storage, address, below(number * slice_depth, depth)))
+        return Loader(rows, moves_halves=True, parts=engine.parts)
+
+    k = number * slice_depth + offset
+    value = job.evaluator().masked(x, (*item, row, k), below(k, depth), 0)
+    in_half = engine.dtype == FLOAT16
+    moves_halves = in_half and function.moves_halves(value)
+    if moves_halves:
+        function.returns_halves(value)
+    else:
+        function.returns(value)
+    is_half = moves_halves or (isinstance(value, Load) and value.storage.dtype == FLOAT16)
+    if may_overflow := in_half and not is_half:
+        job.source.enable_reports()
+    addresses = (load.address for load in loads(value))
+    scattered = any(varies(a) and start_of_vector(a, lane) is None for a in addresses)
+    return Loader(rows, moves_halves, 1, may_overflow, scattered)
+
+
+def write_store(job: Job, node: MatMul, lanes: int, tiled_rows: Size, tiled_columns: Size) -> None:
+    """Write `store`, which takes a vector of totals from anywhere in the tiles."""
+    rows, columns = node.shape[-2:]
+    lane = variable(LANE, lanes)
+    row, vector = variable("row", tiled_rows), variable("vector", tiled_columns // lanes)
+    column = vector * lanes + lane
+    parameters = ["item", "row", "vector", f"{job.source.type(node.dtype)} totals[{lanes}]"]
+    job.write_epilogue(
+        Function(job.source, "store", parameters, lane, lanes, prefetches=True),
+        {node: Provided(node.dtype, "totals")},
+        (*batch_position(node.shape[:-2]), row, column),
+        half=True,
+        guard=below(row, rows) + below(vector * lanes, columns),
+        overhang=below(column, columns),
+    )
+
+
+def batch_position(batch: Shape) -> Position:
+    return unflatten_position(variable("item", product(batch)), batch)

@@ -1,0 +1,23 @@
+"""What a plan depends on, besides its graph."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, DType
+from onnx2gpu_runtime.capabilities import Capabilities
+
+
+@dataclass(frozen=True)
+class Options:
+    capabilities: Capabilities
+    half: bool = False
+    """Whether to store float32 tensors in half precision."""
+    wide: frozenset[str] = frozenset()
+    """The nodes that were found to need float32's range."""
+    tuned: Mapping[str, str] = field(default_factory=dict)
+    """For a `Choice.key`, the candidate to take."""
+
+    def in_half(self, dtype: DType, nodes: Iterable[str]) -> bool:
+        """Whether some nodes may round tensors of a type to half precision."""
+        allowed = dtype == FLOAT16 or (dtype == FLOAT32 and self.half)
+        return allowed and self.wide.isdisjoint(nodes)

@@ -1,0 +1,85 @@
+"""Attention that is spelled out becomes one kernel on matrices, and stays right at its edges."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import onnx2gpu
+from onnx2gpu.planner.kernel import Job
+
+MODEL = """
+<ir_version: 10, opset_import: ["": 17]>
+attention (float[b, 2, m, {0}] q, float[b, 2, {0}, n] k,
+           float[b, 2, n, {1}] v, float[b, 1, 1, n] mask)
+    => (float[b, m, 2, {1}] y {2}) {{
+    scale = Constant<value_float = 0.25>()
+    products = MatMul(q, k)
+    scaled = Mul(products, scale)
+    logits = Add(scaled, mask)
+    weights = Softmax(logits)
+    heads = MatMul(weights, v)
+    y = Transpose<perm = [0, 2, 1, 3]>(heads)
+}}
+"""
+
+
+def sessions(width, value_width, more_outputs=""):
+    model = onnx.parser.parse_model(MODEL.format(width, value_width, more_outputs))
+    oracle = onnxruntime.InferenceSession(model.SerializeToString())
+    return onnx2gpu.Session(model, precision="fp16"), oracle
+
+
+def inputs(width, value_width, batch, queries, keys):
+    shapes = {
+        "q": (batch, 2, queries, width),
+        "k": (batch, 2, width, keys),
+        "v": (batch, 2, keys, value_width),
+        "mask": (batch, 1, 1, keys),
+    }
+    random = np.random.default_rng(keys)
+    return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def families(session, feed):
+    return [dispatch.kernel for dispatch in session.profile(feed, repeats=0).dispatches]
+
+
+def assert_close(session, oracle, feed):
+    for got, want in zip(session.run(None, feed), oracle.run(None, feed), strict=True):
+        np.testing.assert_allclose(got, want, atol=6e-3)
+
+
+@pytest.mark.parametrize(("width", "value_width", "rank"), [(64, 64, 0), (15, 20, 3), (80, 8, -1)])
+def test_it_is_one_kernel_for_any_lengths(monkeypatch, width, value_width, rank):
+    choose = Job.choose
+    monkeypatch.setattr(Job, "choose", lambda job, key, all_: choose(job, key, [all_[rank]]))
+    session, oracle = sessions(width, value_width)
+    for shape in [(2, 19, 150), (2, 45, 67), (3, 200, 9)]:
+        feed = inputs(width, value_width, *shape)
+        assert_close(session, oracle, feed)
+    assert families(session, feed) == ["attention"]
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e4])
+def test_masks_may_hide_whole_blocks(hidden):
+    session, oracle = sessions(16, 16)
+    feed = inputs(16, 16, 2, 10, 200)
+    feed["mask"][0, ..., :140] = feed["mask"][1, ..., 3:] = hidden
+    assert_close(session, oracle, feed)
+
+
+def test_nan_stays_in_its_row():
+    session, _ = sessions(16, 16)
+    feed = inputs(16, 16, 2, 10, 200)
+    feed["q"][1, 0, 4, 2] = np.nan
+    (y,) = session.run(None, feed)
+    assert np.isnan(y[1, 4, 0]).all()
+    assert np.isnan(y).sum() == 16
+
+
+def test_weights_that_are_wanted_too_are_stored():
+    session, oracle = sessions(16, 16, ", float[b, 2, m, n] weights")
+    feed = inputs(16, 16, 1, 10, 30)
+    assert_close(session, oracle, feed)
+    assert families(session, feed) == ["matmul", "reduce", "matmul"]
