@@ -1,7 +1,13 @@
 // 64-bit integers: the device's own, or else pairs of words, the low one first.
 // Comparing for equality, bitwise operators and narrowing are written the same way for both.
 {% if capabilities.int64 %}
-#define widened(x) (x)
+#define UNWIDENED(T) T widened(T x) { return x; }
+UNWIDENED(bool) UNWIDENED(uint) UNWIDENED(float) UNWIDENED(int64_t) UNWIDENED(uint64_t)
+#ifdef HAS_FLOAT64
+UNWIDENED(double)
+#endif
+// By its words, because lavapipe 22 can lose the sign in a conversion.
+int64_t widened(int x) { return packInt2x32(ivec2(x, x >> 31)); }
 #define to_float(x) float(x)
 #define to_double(x) double(x)
 
