@@ -3,23 +3,33 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from onnx2gpu.limits import MAX_RANK, check_limit
 from onnx2gpu_runtime.errors import ModelError
 from onnx2gpu_runtime.plan import Array
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    np.dtype(scalar).name: np.dtype(scalar)
-    for scalar in (
-        *(np.float16, np.float32, np.float64, ml_dtypes.bfloat16, np.bool_),
-        *(ml_dtypes.int4, np.int8, np.int16, np.int32, np.int64),
-        *(ml_dtypes.uint4, np.uint8, np.uint16, np.uint32, np.uint64),
-    )
-}
-FOUR_BIT = (DTYPES["int4"], DTYPES["uint4"])
+TYPE_NAMES = (
+    *("float16", "float32", "float64", "bfloat16", "bool"),
+    *("int4", "int8", "int16", "int32", "int64"),
+    *("uint4", "uint8", "uint16", "uint32", "uint64"),
+)
 _ADDRESSABLE_ELEMENTS = 1 << 59
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """Raises `KeyError` unless it is one of `TYPE_NAMES`."""
+    if name not in TYPE_NAMES:
+        raise KeyError(name)
+    if name in ("bfloat16", "int4", "uint4"):
+        import ml_dtypes  # Only now, as it takes longer than all other imports together.
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+def is_four_bit(dtype: np.dtype[Any]) -> bool:
+    return dtype.name in ("int4", "uint4")
 
 
 def byte_count(dtype: np.dtype[Any], shape: tuple[int, ...], what: str) -> int:
@@ -28,7 +38,7 @@ def byte_count(dtype: np.dtype[Any], shape: tuple[int, ...], what: str) -> int:
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _ADDRESSABLE_ELEMENTS:
         raise ModelError(f"{what} has the impossible shape {shape}")
     count = math.prod(shape)
-    return (count + 1) // 2 if dtype in FOUR_BIT else count * dtype.itemsize
+    return (count + 1) // 2 if is_four_bit(dtype) else count * dtype.itemsize
 
 
 def array_view(raw: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...], what: str) -> Array:
@@ -39,7 +49,7 @@ def array_view(raw: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...], wh
             f"{what} has {raw.nbytes:,} bytes of data, but {dtype} {shape} takes {needed:,}"
         )
     data = np.frombuffer(raw.toreadonly(), np.uint8)
-    return data if dtype in FOUR_BIT else data.view(dtype).reshape(shape)
+    return data if is_four_bit(dtype) else data.view(dtype).reshape(shape)
 
 
 def bytes_view(array: Array) -> memoryview:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnx2gpu import modeljson
-from onnx2gpu.elements import DTYPES, bytes_view
+from onnx2gpu.elements import bytes_view, dtype_named
 from onnx2gpu.files import StrPath, atomic_write, map_file
 from onnx2gpu.formats import HEAD_LENGTH, is_safetensors, refuse_lookalike
 from onnx2gpu.model import Model
@@ -21,13 +21,13 @@ _LENGTH_BYTES = 8
 _CHECKSUM_BYTES = 4
 _DATA_ALIGNMENT = 64
 _STORED_TYPES = {
-    "BOOL": DTYPES["bool"],
-    "BF16": DTYPES["bfloat16"],
-    **{f"F{bits}": DTYPES[f"float{bits}"] for bits in (16, 32, 64)},
-    **{f"I{bits}": DTYPES[f"int{bits}"] for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": DTYPES[f"uint{bits}"] for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_TYPE_CODES = {dtype: code for code, dtype in _STORED_TYPES.items()}
+_TYPE_CODES = {name: code for code, name in _STORED_TYPES.items()}
 
 
 def write_model(model: Model, path: StrPath) -> None:
@@ -69,7 +69,7 @@ def _pieces(model: Model) -> Iterator[bytes | memoryview]:
     for name, array in tensors.items():
         span = [offset, offset := offset + array.nbytes]
         header[name] = {
-            "dtype": _TYPE_CODES[array.dtype],
+            "dtype": _TYPE_CODES[array.dtype.name],
             "shape": array.shape,
             "data_offsets": span,
         }
@@ -102,7 +102,7 @@ def _parse(data: memoryview) -> Model:
         begin, end = header[name]["data_offsets"]
         if not 0 <= begin <= end <= len(data) - start:
             raise ValueError(f"{name} lies outside the file")
-        return data[start + begin : start + end], _STORED_TYPES[header[name]["dtype"]]
+        return data[start + begin : start + end], dtype_named(_STORED_TYPES[header[name]["dtype"]])
 
     return modeljson.decode(bytes(tensor("graph")[0]), lambda index: tensor(f"tensor.{index}"))
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from onnx2gpu.elements import DTYPES, array_view
+from onnx2gpu.elements import array_view, dtype_named
 from onnx2gpu.limits import MAX_NESTING, MAX_NODES, MAX_RANK, check_limit
 from onnx2gpu.model import Body, Initializer, Metadata, Model, Node, Port, check_name
 from onnx2gpu_runtime.plan import Array
@@ -88,7 +88,7 @@ def _port(entry: Any) -> Port:
     check_limit(len(containers), MAX_NESTING, f"the nesting of {name!r}")
     if not set(containers) <= {"optional", "seq"}:
         raise ValueError(f"{name!r} is in an unknown container")
-    return Port(name, DTYPES[entry["dtype"]], shape, containers)
+    return Port(name, dtype_named(entry["dtype"]), shape, containers)
 
 
 def _metadata(entry: Any) -> Metadata:
@@ -182,7 +182,7 @@ class _Decoder:
         raise ValueError("an attribute is of an unknown kind")
 
     def _constant(self, entry: Any) -> Initializer:
-        dtype, shape = DTYPES[entry["dtype"]], _tuple(entry["shape"], int)
+        dtype, shape = dtype_named(entry["dtype"]), _tuple(entry["shape"], int)
         raw, stored = self._fetch(typed(entry["index"], int))
         halved = dtype == np.float32 and stored == np.float16
         data = array_view(raw, stored if halved else dtype, shape, "a constant")

@@ -12,7 +12,7 @@ import safetensors
 from onnx.helper import make_node
 
 from onnx2gpu.conversion import convert, load_model
-from onnx2gpu.elements import DTYPES, FOUR_BIT
+from onnx2gpu.elements import TYPE_NAMES, dtype_named, is_four_bit
 from onnx2gpu.files import atomic_write
 from onnx2gpu.graph.half import survives_half
 from onnx2gpu.model import Body, Initializer, Metadata, Model, Node, Port
@@ -21,15 +21,17 @@ from onnx2gpu_runtime.errors import Error, InputError, ModelError, UnsupportedEr
 from tests import protos
 
 VERSION_1 = Path(__file__).parent / "fixtures/version1.bin"
-F32 = DTYPES["float32"]
+F32 = dtype_named("float32")
 WEIGHT = np.random.default_rng(0).normal(size=(32, 32)).astype(F32)
 
 
 def version_1_model():
     """What the fixture holds: every feature of format version 1. Neither may ever change."""
     initializers = {
-        name: Initializer(np.uint8([1, 7]) if dtype in FOUR_BIT else np.ones(3, dtype), dtype, (3,))
-        for name, dtype in DTYPES.items()
+        name: Initializer(
+            np.uint8([1, 7]) if is_four_bit(dtype) else np.ones(3, dtype), dtype, (3,)
+        )
+        for name, dtype in zip(TYPE_NAMES, map(dtype_named, TYPE_NAMES), strict=True)
     }
     initializers["halved"] = Initializer(np.float16([[1.5], [-2]]), F32, (2, 1))
     initializers["empty"] = Initializer(np.zeros((0, 3), F32), F32, (0, 3))
@@ -46,11 +48,14 @@ def version_1_model():
     }
     node = Node("all", "example.All", 1, ("x", "", "halved"), ("", "y"), attributes)
     return Model(
-        (Port("x", F32, (1, "n", None)), Port("s", DTYPES["int64"], None, ("optional", "seq"))),
-        (Port("y", DTYPES["bfloat16"], ()),),
+        (
+            Port("x", F32, (1, "n", None)),
+            Port("s", dtype_named("int64"), None, ("optional", "seq")),
+        ),
+        (Port("y", dtype_named("bfloat16"), ()),),
         Body(("x", "s"), ("y",), (node,)),
         initializers,
-        (Port("int8", DTYPES["int8"], (3,)),),
+        (Port("int8", dtype_named("int8"), (3,)),),
         Metadata("producer", "graph", "about graph", "domain", "about", 7, {"key": "value"}),
         "fp16",
     )

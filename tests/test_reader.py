@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node
 
-from onnx2gpu.elements import DTYPES, FOUR_BIT
+from onnx2gpu.elements import TYPE_NAMES, dtype_named, is_four_bit
 from onnx2gpu.importer import registry
 from onnx2gpu.importer.reader import read_onnx
 from onnx2gpu.limits import MAX_INLINED_BYTES, MAX_NESTING, MAX_RANK
@@ -62,14 +62,14 @@ def test_large_weights_are_views_of_the_models_bytes():
 
 
 @pytest.mark.parametrize("raw", [False, True])
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
+@pytest.mark.parametrize("dtype", list(map(dtype_named, TYPE_NAMES)), ids=str)
 def test_element_types(dtype, raw):
     array = np.array([[1, 0, 7]]).astype(dtype)
     code = helper.np_dtype_to_tensor_dtype(dtype)
     listed = helper.make_tensor("y", code, array.shape, array.ravel())
     result = read([], [], [value("y", code)], {"y": array if raw else listed}).initializers["y"]
     assert (result.dtype, result.shape) == (dtype, (1, 3))
-    expected = np.uint8([0x01, 0x07]) if dtype in FOUR_BIT else array
+    expected = np.uint8([0x01, 0x07]) if is_four_bit(dtype) else array
     np.testing.assert_array_equal(result.data, expected, strict=True)
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from onnx2gpu.elements import is_four_bit
 from onnx2gpu.limits import MAX_RANK
 from onnx2gpu.model import Dimension, Model, Port
 from onnx2gpu_runtime.arrays import DeviceArray
@@ -103,8 +103,9 @@ def _cast(port: Port, array: Array) -> Array:
         if dtype.kind == "b":
             low, high = 0, 1
         else:
-            bounds = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
-            low, high = bounds.min, bounds.max
+            count = 2 ** (4 if is_four_bit(dtype) else 8 * dtype.itemsize)
+            low = 0 if dtype.name.startswith("uint") else -count // 2
+            high = low + count - 1
         for extreme in (int(array.min()), int(array.max())):
             if not low <= extreme <= high:
                 raise _refusal(port, f"got {given} with the value {extreme}, which is out of range")

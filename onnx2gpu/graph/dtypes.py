@@ -2,24 +2,28 @@
 
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
 UINT8: DType = np.dtype(np.uint8)
+UINT16: DType = np.dtype(np.uint16)
 INT32: DType = np.dtype(np.int32)
 UINT32: DType = np.dtype(np.uint32)
 INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
+
+
+def is_short_float(dtype: DType) -> bool:
+    """Float16 or bfloat16, which shaders compute in float32."""
+    return is_float(dtype) and dtype.itemsize < FLOAT32.itemsize
 
 
 def is_integer(dtype: DType) -> bool:

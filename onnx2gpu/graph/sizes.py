@@ -14,7 +14,7 @@ import math
 import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias, overload
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -67,7 +67,8 @@ class Variable(Atom):
     """An integer inside a shader, from 0 up to but excluding `limit`."""
 
     def __init__(self, name: str, limit: Size, source: Any = None) -> None:
-        self.name, self.order = name, zlib.crc32(name.encode())
+        self.name = name
+        self.order = zlib.crc32(f"{name}{limit if isinstance(limit, int) else 0}".encode())
         self.source = source
         """What computes it, if the shader's template does not."""
         self.variables = frozenset([self])
@@ -439,6 +440,12 @@ def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     """Floor division and its remainder."""
     if isinstance(dividend, int) and isinstance(divisor, int):
         return divmod(dividend, divisor)
+    if isinstance(divisor, int) and not any(atom.scope for atom in atoms_of(dividend)):
+        return _divide_fixed(dividend, divisor)
+    return _divide_formulas(dividend, divisor)
+
+
+def _divide_formulas(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     if isinstance(divisor, Expr):
         divisor = _as_monomial(divisor)
         if same(_split(grouped := _as_monomial(dividend), divisor)[1], 0):
@@ -446,6 +453,10 @@ def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     whole, rest = _split(dividend, divisor)
     quotient, remainder = _divide_rest(rest, divisor)
     return _ungrouped(whole + quotient), _ungrouped(remainder)
+
+
+# A network repeats its shapes. With symbols, the answer would depend on the guards so far.
+_divide_fixed = lru_cache(4096)(_divide_formulas)
 
 
 def _divide_rest(rest: Size, divisor: Size) -> tuple[Size, Size]:

@@ -16,7 +16,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from onnx2gpu.graph import scalars
-from onnx2gpu.graph.dtypes import BOOL, FLOAT32, INT64, DType, is_float, is_integer
+from onnx2gpu.graph.dtypes import BOOL, FLOAT32, INT64, DType, is_float, is_integer, is_short_float
 from onnx2gpu.graph.sizes import Call, Expr, Shape, Size, hint, product, same, same_shape
 from onnx2gpu.limits import MAX_FOLDED_BYTES, MAX_FOLDED_STEPS
 from onnx2gpu_runtime.errors import ModelError
@@ -324,7 +324,7 @@ def maximum(a: Operand, b: Operand) -> Tensor:
 
 def _number(value: Size | float, dtype: DType) -> Tensor:
     # Shaders compute in float32 at least, so a number in a formula need not be rounded to half.
-    if is_float(dtype) and dtype.itemsize < FLOAT32.itemsize:
+    if is_short_float(dtype):
         dtype = FLOAT32
     return cast(constant(value), dtype) if isinstance(value, Expr) else constant(value, dtype)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnx2gpu.elements import FOUR_BIT
+from onnx2gpu.elements import is_four_bit
 from onnx2gpu.graph.dtypes import INT32, UINT8
 from onnx2gpu.graph.movement import iota, narrow, reshape
 from onnx2gpu.graph.tensor import (
@@ -27,7 +27,7 @@ class FourBit(Elementwise):
 
 def initializer_tensor(name: str, initializer: Initializer) -> Tensor:
     data, dtype, shape = initializer.data, initializer.dtype, initializer.shape
-    if dtype in FOUR_BIT:
+    if is_four_bit(dtype):
         pairs = initializer_tensor(name, Initializer(data, UINT8, (data.size,)))
         return FourBit(_unpacked(pairs, shape, signed=dtype.name == "int4"))
     if data.size <= SMALL:

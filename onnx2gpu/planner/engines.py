@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, reduce
 
 from onnx2gpu.graph.contraction import MatMul
-from onnx2gpu.graph.dtypes import BFLOAT16, FLOAT16, DType, is_float
+from onnx2gpu.graph.dtypes import is_float
 from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.capabilities import FragmentLayout, MatrixUnit
 
@@ -37,16 +37,12 @@ class Engine:
     team: int
     """Its threads."""
     lanes: int
-    dtype: DType | None = None
-    """Of the matrices, if it has them."""
+    matrix_type: str | None = None
+    """In GLSL."""
     parts: int = 1
     """Float32 goes on matrices as two bfloat16 parts, the value and its rounding error."""
     slice_fragments: int = 1
     shares: tuple[Share, ...] = ()
-
-    @property
-    def matrix_type(self) -> str | None:
-        return None if self.dtype is None else f"{self.dtype.name}_t"
 
 
 FMA = Engine(rows=1, columns=4, depth=4, team=1, lanes=4)
@@ -97,7 +93,7 @@ def matrix_engine(unit: MatrixUnit, subgroup: int, half: bool) -> Engine:
         unit.depth * fragments,
         subgroup,
         MATRIX_LANES,
-        dtype=FLOAT16 if half else BFLOAT16,
+        matrix_type="float16_t" if half else "bfloat16_t",
         parts=1 if half else 2,
         slice_fragments=fragments,
         shares=tuple(map(share, unit.layouts)),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from onnx2gpu.graph.contraction import Packed
-from onnx2gpu.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
+from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, INT32, DType, is_short_float
 from onnx2gpu.graph.movement import Position
 from onnx2gpu.graph.sizes import Size, hint, same
 from onnx2gpu.graph.tensor import Constant, Tensor, ancestry, digest
@@ -119,7 +119,7 @@ class Job:
         is_position = self.result in self.context.fusion.positions
         if half and can_report and not is_position and self.in_half(dtype):
             return FLOAT16
-        return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
+        return FLOAT32 if is_short_float(dtype) else dtype
 
     def allocate(self, half: bool = False, axis: int | None = None, lanes: int = 1) -> Storage:
         """Give the result its buffer. Results that leave the plan are always plain."""

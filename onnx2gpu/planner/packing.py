@@ -1,13 +1,13 @@
 """How a tensor lies in memory."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from onnx2gpu.graph.dtypes import FLOAT16, DType
+from onnx2gpu.graph.dtypes import FLOAT16, UINT16, DType
 from onnx2gpu.graph.half import survives_half
 from onnx2gpu.graph.movement import Position, flatten_position, replaced
 from onnx2gpu.graph.sizes import (
@@ -119,13 +119,13 @@ def weight_storage(x: Constant, dtype: DType, layout: Layout, node: str) -> Stor
     return _weight(Storage(Role.WEIGHT, dtype, x.shape, layout), (x.key, order, shape), pack)
 
 
-def sliced_weight_storage(x: Constant, dtype: DType, depth: int, parts: int, node: str) -> Storage:
+def sliced_weight_storage(x: Constant, depth: int, parts: int, node: str) -> Storage:
     """Store [..., N, K] as [..., slices, parts, N, depth], which fragments load contiguously.
 
-    Each part is what rounding to `dtype` has left over from those before it.
+    One part is a float16. Two are the bits of a bfloat16 and of its rounding error.
     """
     *batch, columns, length = map(int, x.shape)
-    slices = ceil_div(length, depth)
+    slices, dtype = ceil_div(length, depth), FLOAT16 if parts == 1 else UINT16
 
     def pack() -> Array:
         rest = _loaded_for(x, dtype, node)
@@ -133,14 +133,23 @@ def sliced_weight_storage(x: Constant, dtype: DType, depth: int, parts: int, nod
             rest = np.pad(rest, [*[(0, 0)] * (x.rank - 1), (0, -length % depth)])
         rest = rest.reshape(*batch, columns, slices, depth).swapaxes(-2, -3)
         packed = np.empty((*batch, slices, parts, columns, depth), dtype)
-        for part in range(parts):
-            with np.errstate(invalid="ignore"):
-                rest = rest - packed[..., part - 1, :, :] if part else rest
-            packed[..., part, :, :] = rest
+        for part, values in enumerate([rest] if parts == 1 else _bfloat16_parts(rest)):
+            packed[..., part, :, :] = values
         return packed
 
     shape = (*batch, slices, parts, columns, depth)
     return _weight(Storage(Role.WEIGHT, dtype, shape), (x.key, shape), pack)
+
+
+def _bfloat16_parts(array: Array) -> Iterator[Array]:
+    half_step, upper_half = np.uint32(0x8000), np.uint32(0xFFFF0000)
+    rest = array.astype(np.float32)
+    rest[np.isnan(rest)] = np.nan  # whose bits, unlike some NaNs', survive rounding
+    for _ in range(2):
+        rounded = (rest.view(np.uint32) + half_step) & upper_half
+        yield rounded >> 16
+        with np.errstate(invalid="ignore"):
+            rest -= rounded.view(np.float32)
 
 
 def _loaded_for(x: Constant, dtype: DType, node: str) -> Array:

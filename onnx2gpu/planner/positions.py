@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 from onnx2gpu.graph.convolution import Window
@@ -33,7 +34,13 @@ LANE = "lane"
 
 
 def variable(name: str, limit: Size) -> Size:
-    return 0 if same(limit, 1) else Variable(name, limit).expr
+    return _fixed_variable(name, limit) if isinstance(limit, int) else Variable(name, limit).expr
+
+
+@lru_cache(4096)
+def _fixed_variable(name: str, limit: int) -> Size:
+    """Shared, so that what was worked out for one layer serves the next like it."""
+    return 0 if limit == 1 else Variable(name, limit).expr
 
 
 def varies(size: Size) -> bool:

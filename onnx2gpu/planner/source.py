@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from jinja2.bccache import Bucket
 
 from onnx2gpu.graph.dtypes import FLOAT16, INT32, DType, is_float
 from onnx2gpu.graph.host import pinned
@@ -13,11 +14,22 @@ from onnx2gpu.graph.sizes import Call, Expr, Size, ceil_div, terms_of
 from onnx2gpu.limits import MAX_ELEMENTS
 from onnx2gpu.planner.packing import VECTOR_BYTES, Storage
 from onnx2gpu.planner.scalar_text import ON_WORD_PAIRS, call, is_long, literal, type_name
+from onnx2gpu_runtime import cache as disk
 from onnx2gpu_runtime.capabilities import Capabilities
 from onnx2gpu_runtime.errors import UnsupportedError
 from onnx2gpu_runtime.plan import MAX_CONSTANTS, Role, Status
 
 _MAX_PUSHED_NUMBERS = 12
+
+
+class _CompiledTemplates(jinja2.BytecodeCache):
+    """Compiling the templates takes as long as planning a network does."""
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        bucket.bytecode_from_string(disk.read("templates", bucket.key) or b"")
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        disk.write("templates", bucket.key, bucket.bytecode_to_string())
 
 
 @cache
@@ -29,6 +41,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        bytecode_cache=_CompiledTemplates(),
     )
 
 

@@ -4,7 +4,6 @@ Vulkan leaves that to the driver. Knowing it lets a shader fill fragments with w
 own, and not through shared memory.
 """
 
-import ml_dtypes
 import numpy as np
 
 from .capabilities import FragmentLayout
@@ -36,10 +35,14 @@ void main() {{
 """
 
 
+def narrowed(values: Array, operand: str) -> Array:
+    return values.astype("f2") if operand == "float16" else (values.view("u4") >> 16).astype("u2")
+
+
 def layout_probe(side: int, threads: int, operand: str, extension: str) -> tuple[Shader, bytes]:
     """A shader for one workgroup, and what its one buffer must hold."""
     source = _SOURCE.format(operand=operand, extension=extension, side=side, threads=threads)
-    numbers = np.arange(side * side).astype(getattr(ml_dtypes, operand, operand))
+    numbers = narrowed(np.arange(side * side, dtype=np.float32), operand)
     blank = np.full((2, threads, side * side), -1, np.float32)
     return Shader(source, 1, threads), numbers.tobytes() + blank.tobytes()
 

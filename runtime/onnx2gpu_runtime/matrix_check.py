@@ -11,10 +11,10 @@ from .commands import Stream
 from .context import Context
 from .descriptors import Descriptors
 from .errors import DeviceError
-from .fragments import layout_probe, read_layouts
+from .fragments import layout_probe, narrowed, read_layouts
 from .memory import Allocator, Place
 from .pipelines import Pipelines
-from .plan import Array, Binding, Dispatch, Plan, Shader
+from .plan import Binding, Dispatch, Plan, Shader
 from .vk import NULL, lib
 
 SOURCE = """#version 460
@@ -88,12 +88,8 @@ def _known_product(side: int, operand: str) -> tuple[bytes, bytes]:
     """The shader's buffer before and after it."""
     # Integers below 256 are exact in both types, and these sums would fit in neither.
     left, right, start = (np.arange(3 * side * side) * 37 % 251).reshape(3, side, side).astype("f4")
-    operands = _narrowed(np.stack([left, right]), operand).tobytes()
+    operands = narrowed(np.stack([left, right]), operand).tobytes()
     return operands + start.tobytes(), operands + (left @ right + start).tobytes()
-
-
-def _narrowed(values: Array, operand: str) -> Array:
-    return values.astype("f2") if operand == "float16" else (values.view("u4") >> 16).astype("u2")
 
 
 def _run(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from onnx2gpu.elements import DTYPES
+from onnx2gpu.elements import dtype_named
 from onnx2gpu.graph.dtypes import FLOAT32, FLOAT64, DType
 from onnx2gpu.graph.host import NotOnHost
 from onnx2gpu.graph.movement import normal_axis, reshape
@@ -20,7 +20,7 @@ def element_type(code: int) -> DType:
     """The type that an attribute names by its number in ONNX's `TensorProto.DataType`."""
     if code not in _TYPE_NAMES:
         raise UnsupportedError(f"computing in the element type {code} is not supported")
-    return DTYPES[_TYPE_NAMES[code]]
+    return dtype_named(_TYPE_NAMES[code])
 
 
 def check_choice(attribute: str, value: object, choices: Iterable[object]) -> None:

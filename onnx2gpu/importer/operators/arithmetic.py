@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
-from onnx2gpu.graph.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType, is_float
+from onnx2gpu.graph.dtypes import BOOL, FLOAT32, DType, is_float, is_short_float
 from onnx2gpu.graph.host import read_array
 from onnx2gpu.graph.tensor import (
     Constant,
@@ -165,7 +165,7 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "
 
 
 def _converted(x: Tensor, dtype: DType) -> Tensor:
-    if dtype in (FLOAT16, BFLOAT16) and x.dtype != dtype and x.dtype.itemsize > 1:
+    if is_short_float(dtype) and x.dtype != dtype and x.dtype.itemsize > 1:
         return apply("round_cast", cast(x, FLOAT32), dtype=dtype)
     return cast(x, dtype)
 

@@ -5,14 +5,23 @@ from typing import Any, Literal
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, TensorShapeProto, TypeProto, helper
 
-from onnx2gpu.elements import DTYPES, FOUR_BIT, array_view, byte_count, bytes_view
+from onnx2gpu.elements import (
+    TYPE_NAMES,
+    array_view,
+    byte_count,
+    bytes_view,
+    dtype_named,
+    is_four_bit,
+)
 from onnx2gpu.importer.reader.external import ExternalData
 from onnx2gpu.importer.reader.text import text
 from onnx2gpu.limits import MAX_NESTING, MAX_RANK, MAX_SPARSE_BYTES, check_limit
 from onnx2gpu.model import Dimension, Initializer, Port
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
-ELEMENT_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES.values()}
+ELEMENT_CODES = {
+    dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in map(dtype_named, TYPE_NAMES)
+}
 _DTYPES_BY_CODE = {int(code): dtype for dtype, code in ELEMENT_CODES.items()}
 _FIELD_TYPES = {
     "float_data": np.float32,
@@ -80,7 +89,7 @@ class Tensors:
 
     def _densified(self, tensor: SparseTensorProto, what: str) -> Initializer:
         values, shape = self.read(tensor.values, what), tuple(tensor.dims)
-        if values.dtype in FOUR_BIT:
+        if is_four_bit(values.dtype):
             raise UnsupportedTypeError(f"sparse {values.dtype}")
         self._sparse_bytes += byte_count(values.dtype, shape, what)
         check_limit(

@@ -48,18 +48,18 @@ def write_loader(
     function = Function(job.source, f"load_{name}", parameters, lane, lanes, prefetches=True)
 
     if (
-        engine.dtype is not None
+        engine.matrix_type
         and isinstance(x, Packed)
         and isinstance(weights := x.inputs[0], Constant)
     ):
-        storage = sliced_weight_storage(weights, engine.dtype, slice_depth, engine.parts, x.origin)
+        storage = sliced_weight_storage(weights, slice_depth, engine.parts, x.origin)
         address = storage.address((*item, number, variable("part", engine.parts), row, offset))
         function.returns_halves(Load(x.dtype, storage, address, below(number * slice_depth, depth)))
         return Loader(rows, moves_halves=True, parts=engine.parts)
 
     k = number * slice_depth + offset
     value = job.evaluator().masked(x, (*item, row, k), below(k, depth), 0)
-    in_half = engine.dtype == FLOAT16
+    in_half = engine.matrix_type == "float16_t"
     moves_halves = in_half and function.moves_halves(value)
     if moves_halves:
         function.returns_halves(value)

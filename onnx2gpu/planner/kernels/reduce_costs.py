@@ -40,21 +40,34 @@ class Problem(NamedTuple):
 class Rates(NamedTuple):
     """In cycles."""
 
-    launch: float = 7000
-    wait: float = 700
-    shuffle: float = 25
-    barrier: float = 100
-    partner: float = 20
-    vector: float = 0.5
-    revisit: float = 0.3
-    scatter: float = 2
-    exchange: float = 0.02
-    thread: float = 0.3
-    split: float = 2500
-    arrival: float = 3
+    launch: float
+    wait: float
+    shuffle: float
+    barrier: float
+    partner: float
+    vector: float
+    revisit: float
+    scatter: float
+    exchange: float
+    thread: float
+    split: float
+    arrival: float
 
 
-RATES = Rates()
+RATES = Rates(
+    launch=8940.0,
+    wait=434.0,
+    shuffle=19.9,
+    barrier=70.0,
+    partner=56.9,
+    vector=0.872,
+    revisit=1.27,
+    scatter=0.958,
+    exchange=0.00923,
+    thread=0.0936,
+    split=3700.0,
+    arrival=2.42,
+)
 
 
 @lru_cache(4096)

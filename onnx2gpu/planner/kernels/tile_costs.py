@@ -47,53 +47,53 @@ class Problem(NamedTuple):
 class Rates(NamedTuple):
     """In cycles."""
 
-    launch: float = 6000
-    group: float = 60
-    wave: float = 1200
-    step: float = 500
-    band: float = 150
-    result: float = 60
-    serial: float = 3
-    load_byte: float = 1 / 64
-    gather: float = 0.15
-    address: float = 0.1
-    window: float = 0.1
-    convert: float = 0.3
-    fill_byte: float = 1 / 32
-    window_reuse: float = 0.5
-    product: float = 1 / 1300
-    staged_byte: float = 1 / 40
-    stored: float = 0.1
-    split: float = 2500
-    partial: float = 0.1
-    spill: float = 0.01
-    registers: float = 30
-    overlap: float = 2
+    launch: float
+    group: float
+    wave: float
+    step: float
+    band: float
+    result: float
+    serial: float
+    load_byte: float
+    gather: float
+    address: float
+    window: float
+    convert: float
+    fill_byte: float
+    window_reuse: float
+    product: float
+    staged_byte: float
+    stored: float
+    split: float
+    partial: float
+    spill: float
+    registers: float
+    overlap: float
 
 
 MATRIX_RATES = Rates(
-    launch=7850.0,
-    group=2.95,
-    wave=151.0,
-    step=196.0,
+    launch=7810.0,
+    group=2.6,
+    wave=134.0,
+    step=359.0,
     band=177.0,
-    result=416.0,
-    serial=8.45,
-    load_byte=0.0117,
-    gather=0.0341,
-    address=0.0656,
-    window=0.0816,
-    convert=0.508,
-    fill_byte=0.0165,
-    window_reuse=1.12,
-    product=0.000833,
-    staged_byte=0.033,
-    stored=0.194,
-    split=2600.0,
-    partial=0.134,
-    spill=0.004,
-    registers=60.0,
-    overlap=2.92,
+    result=457.0,
+    serial=6.33,
+    load_byte=0.00853,
+    gather=0.0338,
+    address=0.113,
+    window=0.116,
+    convert=0.45,
+    fill_byte=0.0201,
+    window_reuse=0.584,
+    product=0.000807,
+    staged_byte=0.0263,
+    stored=0.201,
+    split=2230.0,
+    partial=0.15,
+    spill=0.00459,
+    registers=48.4,
+    overlap=3.93,
 )
 FMA_RATES = Rates(
     launch=7250.0,

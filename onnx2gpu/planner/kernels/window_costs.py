@@ -50,17 +50,26 @@ class Problem(NamedTuple):
 class Rates(NamedTuple):
     """In cycles."""
 
-    launch: float = 7500
-    code: float = 3
-    load: float = 0.1
-    load_byte: float = 1 / 64
-    operation: float = 1 / 100
-    exchange: float = 0.05
-    barrier: float = 200
-    crowding: float = 0.005
+    launch: float
+    code: float
+    load: float
+    load_byte: float
+    operation: float
+    exchange: float
+    barrier: float
+    crowding: float
 
 
-RATES = Rates()
+RATES = Rates(
+    launch=6820.0,
+    code=3.48,
+    load=0.056,
+    load_byte=0.00663,
+    operation=0.011,
+    exchange=0.0626,
+    barrier=205.0,
+    crowding=0.0134,
+)
 
 
 def group_items(blocking: Blocking) -> int:
