@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from random import Random
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from tests.oracle import onnx_runtime, onnxruntime
 
@@ -17,6 +17,8 @@ RUNS = 3
 MAX_ELEMENTS = 60_000
 MAX_RANK = 5
 MAX_MAGNITUDE = 200
+HALF_ROUGHNESS = 20
+"""How much more error is allowed after a tensor that the model declares as float16."""
 LENGTHS = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 13, 16, 17, 24, 32, 33, 40, 70, 130)
 _ERRORS = onnxruntime.capi.onnxruntime_pybind11_state
 REFUSALS = tuple(
@@ -125,6 +127,8 @@ class Graph:
     def add(self, operator, *operands, exact=False, outputs=1, **attributes):
         """Append a node, and return one of its results. `exact` is for those that never round."""
         given = [x if x is None or isinstance(x, Value) else self.constant(x) for x in operands]
+        if given[0].dtype == np.float16:
+            given = [self._in_half(x) if x and x.dtype == np.float32 else x for x in given]
         inputs = list(dict.fromkeys(filter(None, given)))
         names = [self._name() for _ in range(outputs)]
         reads = [x.name if x else "" for x in given]
@@ -136,7 +140,8 @@ class Graph:
             need(np.isfinite(magnitude) and (magnitude <= MAX_MAGNITUDE or not is_float))
             need(all(a.size <= MAX_ELEMENTS and a.ndim == arrays[0].ndim for a in arrays))
             need(arrays[0].ndim <= MAX_RANK and any(a.size for a in arrays))
-            scale = max(magnitude * is_float, *(x.scale for x in inputs))
+            roughness = HALF_ROUGHNESS if arrays[0].dtype == np.float16 else is_float
+            scale = max(magnitude * roughness, *(x.scale for x in inputs))
             is_exact = not is_float or (exact and all(x.is_exact for x in inputs))
             results.append(Value(name, arrays, scale, is_exact))
         self.nodes.append(node)
@@ -167,6 +172,9 @@ class Graph:
 
     def feeds(self, run):
         return {x.name: x.arrays[run] for x in self.inputs}
+
+    def _in_half(self, x):
+        return self.add("Cast", x, to=TensorProto.FLOAT16, exact=True)
 
     def _evaluate(self, node, operands):
         inputs = [x for x in operands if x not in self.constants]

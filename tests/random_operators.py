@@ -117,13 +117,12 @@ def integers(g, x):
     return g.add("Cast", y, to=TensorProto.FLOAT, exact=True)
 
 
-@step(2)
+@step(4)
 def half_precision(g, x):
     """A stretch that the model itself declares as float16."""
-    need(x.is_exact)
     y = g.add("Cast", x, to=TensorProto.FLOAT16, exact=True)
     for _ in range(g.pick(1, 2, 3)):
-        y = g.pick(transpose, slice_, reshape, gather, tile)(g, y)
+        y = g.pick(transpose, gather, pad, convolution, product, pool, reduction, unary)(g, y)
     return g.add("Cast", y, to=TensorProto.FLOAT, exact=True)
 
 
@@ -201,12 +200,17 @@ def product(g, x):
     return g.add("MatMul", x, g.operand([*batch, depth, columns], depth))
 
 
-@step(2)
+@step(4)
 def attention(g, x):
-    need(x.rank >= 2 and min(x.least[-2:]))
-    keys = g.add("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
-    scores = g.add("MatMul", g.add("Tanh", x), g.add("Div", keys, x.scale * x.least[-1] ** 0.5))
-    return g.add("MatMul", g.add("Softmax", binary(g, scores)), x)
+    need(x.rank >= 2 and x.least[-1])
+    batch, depth, keys = [g.pick(1, n, n, n) for n in x.shape[:-2]], x.shape[-1], g.length()
+    need(np.min(keys))
+    queries = g.add("Tanh", x) if x.scale > 4 else x
+    scores = g.add("MatMul", queries, g.operand([*batch, depth, keys], depth))
+    for _ in range(g.pick(0, 1, 2)):
+        scores = g.pick(binary, binary, choose, unary)(g, scores)
+    values = g.operand([*batch, keys, g.length(70)])
+    return g.add("MatMul", g.add("Softmax", scores), values)
 
 
 @step(5)

@@ -16,14 +16,15 @@ from hypothesis import strategies as st
 
 import onnx2gpu
 from onnx2gpu.execution import signature
-from onnx2gpu.planner import conversions, fusion
+from onnx2gpu.graph import cumulation
+from onnx2gpu.planner import conversions, engines, fusion
 from onnx2gpu.planner.kernel import Job
 from onnx2gpu_runtime.device import open_device
 from tests.plan_checker import check_every_plan
 from tests.random_graphs import RUNS
 from tests.random_operators import random_graph
 
-SHORT_RUN = 150
+SHORT_RUN = 120
 LONG_RUN = int(os.environ.get("ONNX2GPU_TEST_GRAPHS", "1000"))
 TOLERANCES = {"fp32": 2e-4, "fp16": 1e-2}
 """Of the largest magnitude that went into a result."""
@@ -39,6 +40,23 @@ LIMITS = {
     "few groups": {"max_groups": 3},
     "many multiprocessors": {"multiprocessors": 132},
 }
+THRESHOLDS = {
+    "as if large": [
+        (conversions, "WORTH_A_DISPATCH", 0),
+        (conversions, "_MIN_REREADS", 0),
+        (fusion, "WORTH_A_DISPATCH", 0),
+        (fusion, "OPERATIONS_WORTH_A_DISPATCH", 0),
+        (engines, "MIN_PRODUCTS_IN_PARTS", 0),
+    ],
+    "as if long": [
+        (fusion, "SHORT_ROW", 2),
+        (fusion, "SHORT_LAST_AXIS", 2),
+        (cumulation, "CHUNK", 4),
+        (cumulation, "LONG", 4),
+    ],
+    "one plan for all sizes": [(signature, "VOLUME_STEP", 2**60)],  # as far as guards allow
+}
+"""These send small tensors down the paths that large ones take."""
 CHANCES = dict.fromkeys(LIMITS, 0.15) | {
     "many multiprocessors": 0.4,
     "small bindings": 0.15,
@@ -46,6 +64,7 @@ CHANCES = dict.fromkeys(LIMITS, 0.15) | {
     "fp16": 0.45,
     "unfused": 0.15,
     "as if large": 0.4,
+    "as if long": 0.2,
     "one plan for all sizes": 0.6,
     "any candidate": 0.6,
 }
@@ -74,12 +93,9 @@ def configure(patch, graph, random):
     capabilities = capabilities_for(drawn, graph)
     patch.setattr(open_device(), "capabilities", capabilities)
     check_every_plan(patch, capabilities)
-    if "as if large" in drawn:  # Small tensors then get the conversions that large ones do.
-        patch.setattr(conversions, "WORTH_A_DISPATCH", 0)
-        patch.setattr(conversions, "_MIN_REREADS", 0)
-        patch.setattr(fusion, "WORTH_A_DISPATCH", 0)
-    if "one plan for all sizes" in drawn:  # or as many as its guards allow
-        patch.setattr(signature, "VOLUME_STEP", 2**60)
+    for name in drawn & THRESHOLDS.keys():
+        for module, threshold, value in THRESHOLDS[name]:
+            patch.setattr(module, threshold, value)
     choose = Job.choose
 
     def choose_any(job, problem, candidates):
