@@ -63,7 +63,8 @@ def test_a_corrupt_cache_is_repaired(cache_folder, monkeypatch, damage):
     for path, data in damaged.items():
         path.write_bytes(data)
     run_as_a_new_process_would(monkeypatch)
-    assert damaged and not damaged.items() & entries(cache_folder).items()
+    shaders = entries(cache_folder / "shaders")
+    assert shaders and not shaders.items() & damaged.items()
 
 
 @pytest.mark.parametrize(

@@ -440,9 +440,16 @@ def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     """Floor division and its remainder."""
     if isinstance(dividend, int) and isinstance(divisor, int):
         return divmod(dividend, divisor)
-    if isinstance(divisor, int) and not any(atom.scope for atom in atoms_of(dividend)):
+    if isinstance(divisor, int) and _is_fixed(dividend):
         return _divide_fixed(dividend, divisor)
     return _divide_formulas(dividend, divisor)
+
+
+def _is_fixed(size: Size) -> bool:
+    """Whether it refers to nothing of one trace, which a cache would then keep alive."""
+    return not any(atom.scope for atom in atoms_of(size)) and all(
+        v.source is None and isinstance(v.bounds[1], int) for v in variables_of(size)
+    )
 
 
 def _divide_formulas(dividend: Size, divisor: Size) -> tuple[Size, Size]:
