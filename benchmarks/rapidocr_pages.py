@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 from PIL.Image import Image
 
 from models.pages import page
@@ -100,22 +99,21 @@ def _agreement(ours: Sequence[Reading], theirs: Sequence[Reading]) -> str:
 def main(count: int, warm_up: int, precisions: Sequence[Precision], tune: bool) -> None:
     pages = [numbered_page(number) for number in range(warm_up + count)]
     pages += pages[warm_up:]
-    parts = {
-        "warm-up": slice(warm_up),
-        "new pages": slice(warm_up, warm_up + count),
-        "same pages again": slice(warm_up + count, None),
-    }
-    theirs = read_in_new_process(pages, None)
+    new = slice(warm_up, warm_up + count)
+    # The CPU has no shapes to learn, so one page warms it up and it reads none twice.
+    theirs = read_in_new_process([pages[0], *pages[new]], None)[1:]
+    their_ms = 1e3 * sum(reading.seconds for reading in theirs)
+    print(f"CPU: {their_ms:.1f} ms", flush=True)
+    parts = {"new pages": new, "same pages again": slice(warm_up + count, None)}
     for precision in precisions or ("fp32", "fp16"):
         ours = read_in_new_process(pages, precision, tune)
-        print(f"{precision}: {_agreement(ours[parts['new pages']], theirs[parts['new pages']])}")
+        print(f"{precision}: {_agreement(ours[new], theirs)}")
+        print(f"  warm-up: {sum(reading.seconds for reading in ours[:warm_up]):.1f} s")
         for name, part in parts.items():
-            our_ms, their_ms = ([1e3 * r.seconds for r in side[part]] for side in (ours, theirs))
-            if our_ms:
-                print(
-                    f"  {name}: {sum(our_ms):.1f} ms, against {sum(their_ms):.1f} ms on the CPU: "
-                    f"{sum(their_ms) / sum(our_ms):.1f}x. By page: {np.round(our_ms, 1).tolist()}"
-                )
+            our_ms = [round(1e3 * reading.seconds, 1) for reading in ours[part]]
+            print(
+                f"  {name}: {sum(our_ms):.1f} ms, {their_ms / sum(our_ms):.1f}x. By page: {our_ms}"
+            )
 
 
 if __name__ == "__main__":

@@ -24,7 +24,8 @@ def dtype_named(name: str) -> np.dtype[Any]:
     if name in ("bfloat16", "int4", "uint4"):
         import ml_dtypes  # Only now, as it takes longer than all other imports together.
 
-        return np.dtype(getattr(ml_dtypes, name))
+        scalar: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(scalar)
     return np.dtype(name)
 
 

@@ -76,6 +76,8 @@ class Signature:
             while least * VOLUME_STEP <= hint(volume):
                 least *= VOLUME_STEP
             require(least <= volume < least * VOLUME_STEP)
+            spread = (least * VOLUME_STEP**part for part in (0.2, 0.45, 0.7, 0.95))
+            self.scope.scales = tuple(sample / hint(volume) for sample in spread)
 
     def bind(self, values: Mapping[str, Value]) -> tuple[tuple[object, ...], list[Any]]:
         """A quick stand-in for everything that the guards look at, and the arguments."""

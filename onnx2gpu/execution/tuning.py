@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from statistics import fmean
 
@@ -54,16 +53,15 @@ class Tuner:
 
     def load(self, plan: Planner, options: Options, trials: Sequence[Trial]) -> list[Loaded]:
         """Build every trial before timing any, so that the device never idles between two."""
-        loading: list[tuple[Prepared, Future[Program]]] = []
-        with ThreadPoolExecutor(1) as background:
-            for number, trial in enumerate(trials, 1):
-                logger.info("Tuning %d kernels: round %d of %d", len(trial), number, len(trials))
-                prepared = plan(replace(options, tuned=trial))
-                if loading:
-                    loading[-1][1].result()
-                arguments = self._device, prepared[0].blueprint.plan, self._weights
-                loading.append((prepared, background.submit(Program, *arguments)))
-        return [(prepared, program.result()) for prepared, program in loading]
+        planned = []
+        for number, trial in enumerate(trials, 1):
+            logger.info("Tuning %d kernels: round %d of %d", len(trial), number, len(trials))
+            planned.append(plan(replace(options, tuned=trial)))
+        plans = [segment.blueprint.plan for segment, _, _ in planned]
+        # All at once, which keeps every core busy. The programs then find them built.
+        _built = self._device.pipelines.get([d.shader for p in plans for d in p.dispatches])
+        programs = [Program(self._device, p, self._weights) for p in plans]
+        return list(zip(planned, programs, strict=True))
 
     def measure(self, trials: Sequence[Loaded], workspace: Workspace) -> list[tuple[Choice, float]]:
         """Seconds for each choice, among the other kernels so that caches are as in a call."""

@@ -32,6 +32,8 @@ class Scope:
         """Each relates an expression to zero."""
         self.floors: dict[Expr, int] = {}
         """The least values that the guards leave to expressions without a constant term."""
+        self.scales: tuple[float, ...] = (1.0,)
+        """Inputs that the guards admit, as multiples of today's in size. For choosing tiles."""
 
     def symbol(self, value: Any, least: int | None = None) -> Expr:
         self.symbols.append(Symbol(self, len(self.symbols), value, least))

@@ -8,12 +8,15 @@ from functools import cache, reduce
 
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.dtypes import is_float
+from onnx2gpu.graph.sizes import hint
 from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.capabilities import FragmentLayout, MatrixUnit
 
 MATRIX_LANES = 8
 MIN_PRODUCTS_IN_PARTS = 1 << 24
 """Smaller float32 products take no longer on FMAs, which are more exact."""
+MIN_PRODUCTS_IN_ATTENTION = 1 << 18
+"""There, matrices also save two dispatches."""
 TYPICAL_OPEN_SIZE = 4096
 
 
@@ -48,18 +51,26 @@ class Engine:
 FMA = Engine(rows=1, columns=4, depth=4, team=1, lanes=4)
 
 
-def engine_for(product: MatMul, options: Options, nodes: Iterable[str]) -> Engine:
+def engine_for(
+    product: MatMul, options: Options, nodes: Iterable[str], in_attention: bool = False
+) -> Engine:
     matrix, subgroup = options.capabilities.matrix, options.capabilities.subgroup_size
     if not (matrix and subgroup and is_float(product.dtype)):
         return FMA
     if options.in_half(product.dtype, nodes):
         return matrix_engine(matrix, subgroup, half=True)
-    # Every plan must decide alike, or a session would hold its weights in both layouts.
+    least = MIN_PRODUCTS_IN_ATTENTION if in_attention else MIN_PRODUCTS_IN_PARTS
+    in_parts = matrix.bfloat16 and _count(product) >= least
+    return matrix_engine(matrix, subgroup, half=False) if in_parts else FMA
+
+
+def _count(product: MatMul) -> int:
     sizes = (*product.shape, product.inputs[0].shape[-1])
     fixed = [size for size in sizes if isinstance(size, int)]
-    count = math.prod(fixed) * (TYPICAL_OPEN_SIZE if len(fixed) < len(sizes) else 1)
-    in_parts = matrix.bfloat16 and count >= MIN_PRODUCTS_IN_PARTS
-    return matrix_engine(matrix, subgroup, half=False) if in_parts else FMA
+    if len(fixed) < len(sizes) and any(x.is_fixed for x in product.inputs):
+        # Every plan must decide alike, or a session would hold its weights in both layouts.
+        return math.prod(fixed) * TYPICAL_OPEN_SIZE
+    return math.prod(map(hint, sizes))
 
 
 @cache

@@ -58,7 +58,10 @@ def _fits(scores: MatMul, result: MatMul, options: Options) -> bool:
         all(isinstance(width, int) and width <= MAX_HEAD_WIDTH for width in widths)
         and same_shape(scores.shape[:-1], result.shape[:-1])
         and scores.dtype == result.dtype
-        and engine_for(scores, options, [scores.origin, result.origin]).matrix_type is not None
+        and engine_for(
+            scores, options, [scores.origin, result.origin], in_attention=True
+        ).matrix_type
+        is not None
         and options.capabilities.max_bindings >= MIN_BINDINGS
         and options.capabilities.shared_bytes >= MIN_SHARED_BYTES
     )

@@ -44,7 +44,9 @@ def build(job: Job) -> None:
     scores, highest, _, result = job.anchors
     assert isinstance(scores, MatMul)
     assert isinstance(result, MatMul)
-    engine = engine_for(scores, job.context.options, [scores.origin, result.origin])
+    engine = engine_for(
+        scores, job.context.options, [scores.origin, result.origin], in_attention=True
+    )
     batch, (queries, keys) = scores.shape[:-2], scores.shape[-2:]
     blocks = ceil_div(keys, engine.depth)
     width = round_up(int(result.shape[-1]), engine.columns)

@@ -2,7 +2,7 @@
 
 from onnx2gpu.graph.contraction import MatMul, Packed
 from onnx2gpu.graph.dtypes import FLOAT32
-from onnx2gpu.graph.sizes import ceil_div, hint, product, require, round_up
+from onnx2gpu.graph.sizes import Expr, ceil_div, hint, product, require, round_up
 from onnx2gpu.graph.tensor import Constant, Tensor
 from onnx2gpu.planner.engines import Engine, engine_for
 from onnx2gpu.planner.functions import is_gather
@@ -33,7 +33,11 @@ def build(job: Job) -> None:
         len(job.operands),
         (_reading(job, node.inputs[0], engine), _reading(job, node.inputs[1], engine)),
     )
-    tile = job.choose(problem, candidates(problem, job.capabilities))
+    # A tile that just fills the device today may need a second wave for tomorrow's rows.
+    is_tall = isinstance(rows, Expr) and isinstance(columns, int) and isinstance(depth, int)
+    scales = rows.scope.scales if isinstance(rows, Expr) and is_tall else (1.0,)
+    likely_rows = tuple(max(round(hint(rows) * scale), 1) for scale in scales)
+    tile = job.choose(problem, candidates(problem, likely_rows, job.capabilities))
     steps = ceil_div(depth, tile.depth)
     require(steps >= tile.splits)
     slice_depth = engine.depth if engine.matrix_type else tile.depth

@@ -122,12 +122,16 @@ FMA_RATES = Rates(
 
 
 @lru_cache(4096)
-def candidates(problem: Problem, capabilities: Capabilities) -> list[Tile]:
-    """The best few, best first."""
+def candidates(
+    problem: Problem, likely_rows: tuple[int, ...], capabilities: Capabilities
+) -> list[Tile]:
+    """The best few over some numbers of rows, best first."""
     options, table = _table(problem.engine, capabilities)
     rates = MATRIX_RATES if problem.engine.matrix_type else FMA_RATES
     splits = np.array(SPLITS if problem.can_split else [1])[:, None]
-    cost = cycles(problem, table, splits, capabilities.multiprocessors, rates)
+    variants = (problem._replace(rows=rows) for rows in likely_rows)
+    cores = capabilities.multiprocessors
+    cost = np.log([cycles(variant, table, splits, cores, rates) for variant in variants]).sum(0)
     order = np.argsort(cost, axis=None, kind="stable")[:CANDIDATES]
     best = (divmod(index, len(options)) for index in order if np.isfinite(cost.flat[index]))
     return [replace(options[tile], splits=SPLITS[split]) for split, tile in best]
