@@ -128,6 +128,9 @@ SPREADING = {
     "average": lambda x: node("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4),
     "sum": lambda x: node("ReduceSum", x, [1]),
     "softmax": lambda x: node("Softmax", x, axis=1),
+    "attention": lambda x: node(
+        "MatMul", node("Softmax", node("MatMul", x, weights(4, 12, 7, 6))), weights(4, 12, 6, 3)
+    ),
     "running-total": lambda x: node("CumSum", x, 2),
 }
 WITH_ZERO_WEIGHTS = {"grouped", "transposed"}
