@@ -61,6 +61,13 @@ def test_large_weights_are_views_of_the_models_bytes():
         np.testing.assert_array_equal(weight.data, WEIGHT)
 
 
+def test_weights_that_were_external_before_the_model_was_saved_again():
+    proto = model([], [], ["w"], {"w": WEIGHT})
+    proto.graph.initializer[0].data_location = TensorProto.DEFAULT  # as `onnx.load` leaves it
+    weight = read_onnx(proto.SerializeToString()).initializers["w"]
+    np.testing.assert_array_equal(weight.data, WEIGHT)
+
+
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("dtype", list(map(dtype_named, TYPE_NAMES)), ids=str)
 def test_element_types(dtype, raw):

@@ -45,7 +45,7 @@ def _slimmed(data: memoryview, message: Any, position: int, end: int, depth: int
     if depth > (MAX_NESTING + 1) * _MESSAGES_PER_GRAPH:
         return bytes(data[position:end])
     pieces: list[bytes | memoryview] = []
-    kept_from = position
+    kept_from, reference = position, b""
     while position < end:
         field_start = position
         tag, start, position = _field(data, position, end)
@@ -56,12 +56,13 @@ def _slimmed(data: memoryview, message: Any, position: int, end: int, depth: int
             content = _slimmed(data, inner, start, position, depth + 1)
             replacement = _encoded(tag) + _encoded(len(content)) + content
         elif message is TensorProto and number == TensorProto.RAW_DATA_FIELD_NUMBER:
-            replacement = _reference(start, position - start)
+            replacement, reference = b"", _reference(start, position - start)
         else:
             continue
         pieces += [data[kept_from:field_start], replacement]
         kept_from = position
-    return b"".join([*pieces, data[kept_from:end]])
+    # The last value of a field counts, and the tensor may go on to state a `data_location`.
+    return b"".join([*pieces, data[kept_from:end], reference])
 
 
 def _field(data: memoryview, position: int, end: int) -> tuple[int, int, int]:
