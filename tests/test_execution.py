@@ -198,3 +198,16 @@ def test_names_that_running_a_model_uses_are_refused():
     text, _ = encode(load_model(relu("middle")))
     with pytest.raises(onnx2gpu.UnsupportedError, match="NUL"):
         decode(text.replace(b"middle", rb"\u0000call"), None)
+
+
+@pytest.mark.parametrize("count", [12, 40, 100])
+def test_many_lengths_that_both_the_host_and_a_kernel_read(count):
+    parts = ", ".join(f"part{number}" for number in range(count))
+    model = parse(f"""
+        main (float[n] x, int64[{count}] lengths) => (float[?] part1, float[{count}] y) {{
+            {parts} = Split (x, lengths)
+            picked = Gather (x, lengths)
+            y = Exp (picked)
+        }}""")
+    draws = np.random.default_rng(0).integers(1, 5, (2, count))
+    compare(model, *({"x": floats(lengths.sum()), "lengths": lengths} for lengths in draws))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnx2gpu.graph.dtypes import is_float
+from onnx2gpu.graph.host import KnownInput
 from onnx2gpu.graph.sizes import Scope, Size, hint, product, require
 from onnx2gpu.graph.tensor import Constant, Input, Tensor, constant
 from onnx2gpu.importer.tracer import Opaque, Traced
@@ -16,6 +17,8 @@ from onnx2gpu_runtime.plan import Array
 
 ARRAYS = np.ndarray, DeviceArray
 
+MAX_PINNED = 8
+"""The most elements to pin by choice, and to give to kernels as push constants."""
 VOLUME_STEP = 4
 """Tiles are chosen for the first shape, and kept while the input is within this factor."""
 
@@ -127,7 +130,8 @@ class Signature:
         if name in self.pinned:
             symbols = np.empty(value.size, object)
             symbols[:] = [self.scope.symbol(number) for number in _numbers(value)]
-            return constant(symbols.reshape(value.shape), value.dtype)
+            formulas = constant(symbols.reshape(value.shape), value.dtype)
+            return formulas if value.size <= MAX_PINNED else KnownInput(formulas)
         shape = [self._length(name, value.shape, axis) for axis in range(value.ndim)]
         return Input(shape, value.dtype)
 

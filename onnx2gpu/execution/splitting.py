@@ -4,16 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnx2gpu.execution.signature import ARRAYS, Habits, Signature
+from onnx2gpu.execution.signature import ARRAYS, MAX_PINNED, Habits, Signature
 from onnx2gpu.graph.sizes import hint
 from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Input, Sizes, Tensor, ancestry
 from onnx2gpu.importer.tracer import MEASURED, NeedsHost, Traced, Tracer, operator_of
 from onnx2gpu.importer.values import Value
 from onnx2gpu.model import Body, Node
 from onnx2gpu_runtime.errors import UnsupportedError
-
-MAX_PINNED = 8
-"""The most elements to pin by choice. A kernel that reads them takes each as a push constant."""
 
 
 @dataclass(frozen=True)

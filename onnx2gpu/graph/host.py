@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx2gpu.graph.dtypes import is_float
 from onnx2gpu.graph.sizes import Call, Expr, Size
-from onnx2gpu.graph.tensor import Constant, Sizes, Tensor, elements
+from onnx2gpu.graph.tensor import Constant, Input, Sizes, Tensor, elements
 from onnx2gpu_runtime.errors import ModelError
 from onnx2gpu_runtime.plan import Array
 
@@ -16,6 +16,14 @@ class NotOnHost(Exception):
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
+
+
+class KnownInput(Input):
+    """An input that the host reads too, with too many elements to give a kernel as formulas."""
+
+    def __init__(self, formulas: Tensor) -> None:
+        super().__init__(formulas.shape, formulas.dtype)
+        self.formulas = formulas
 
 
 def read_sizes(x: Tensor) -> list[Size]:
@@ -41,6 +49,8 @@ def read_array(x: Tensor) -> Array:
 def _known(x: Tensor) -> Array:
     if x.is_empty:
         return np.empty(0, object)
+    if isinstance(x, KnownInput):
+        return elements(x.formulas)
     if not isinstance(x, Constant | Sizes):
         raise NotOnHost(x)
     return elements(x)
