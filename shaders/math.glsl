@@ -145,7 +145,8 @@ float op_tanh(float x) {
 
 float op_cosh(float x) {
     float root = exp(0.5 * abs(x));  // e^x itself overflows before cosh does
-    return 0.5 * root * root + 0.5 / (root * root);
+    precise float half_power = (0.5 * root) * root;
+    return half_power + 0.25 / half_power;
 }
 
 float op_sinh(float x) {

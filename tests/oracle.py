@@ -22,8 +22,11 @@ from onnx import ValueInfoProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import onnx2gpu
+from onnx2gpu_runtime.device import open_device
 
 OPSET = 22
+IN_PARTS = 2e-5
+"""The error of float32 products on bfloat16 matrices, relative to their largest result."""
 TOLERANCES = {
     "float64": (1e-4, 1e-5),
     "float32": (1e-4, 1e-5),
@@ -201,7 +204,10 @@ def assert_close(got, want, precision=None, tolerance=None):
         np.testing.assert_array_equal(got[~finite], want[~finite])
         assert relative_error(got[finite], want[finite]) <= HALF_ERROR
     else:
-        np.testing.assert_allclose(got, want, *tolerance)
+        relative, absolute = tolerance
+        if (matrix := open_device().capabilities.matrix) and matrix.bfloat16 and got.itemsize == 4:
+            absolute += IN_PARTS * np.abs(want[np.isfinite(want)]).max(initial=0) * (absolute > 0)
+        np.testing.assert_allclose(got, want, relative, absolute)
 
 
 def check(
