@@ -17,8 +17,6 @@ RUNS = 3
 MAX_ELEMENTS = 60_000
 MAX_RANK = 5
 MAX_MAGNITUDE = 200
-HALF_ROUGHNESS = 20
-"""How much more error is allowed after a tensor that the model declares as float16."""
 LENGTHS = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 13, 16, 17, 24, 32, 33, 40, 70, 130)
 _ERRORS = onnxruntime.capi.onnxruntime_pybind11_state
 REFUSALS = tuple(
@@ -140,8 +138,7 @@ class Graph:
             need(np.isfinite(magnitude) and (magnitude <= MAX_MAGNITUDE or not is_float))
             need(all(a.size <= MAX_ELEMENTS and a.ndim == arrays[0].ndim for a in arrays))
             need(arrays[0].ndim <= MAX_RANK and any(a.size for a in arrays))
-            roughness = HALF_ROUGHNESS if arrays[0].dtype == np.float16 else is_float
-            scale = max(magnitude * roughness, *(x.scale for x in inputs))
+            scale = max(magnitude * is_float, *(x.scale for x in inputs))
             is_exact = not is_float or (exact and all(x.is_exact for x in inputs))
             results.append(Value(name, arrays, scale, is_exact))
         self.nodes.append(node)

@@ -117,11 +117,13 @@ def check_graph(seed):
         ends, share = graph.ends(), 1 if "unfused" in drawn else 0.05
         outputs = [x for x in graph.values if random.random() < share or x in ends]
         precision = "fp16" if "fp16" in drawn else "fp32"
+        has_halves = any(x.dtype == np.float16 for x in graph.values)
+        tolerance = TOLERANCES["fp16" if has_halves else precision]
         with onnx2gpu.Session(graph.model(outputs), precision=precision) as session:
             for run in range(RUNS):
                 results = session.run(None, graph.feeds(run))
                 for got, x in zip(results, outputs, strict=True):
-                    error = 0 if x.is_exact else TOLERANCES[precision] * x.scale
+                    error = 0 if x.is_exact else tolerance * x.scale
                     place = f"{x.name} in run {run} with {sorted(drawn)}"
                     np.testing.assert_allclose(
                         got, x.arrays[run], 0, error, False, place, strict=True
