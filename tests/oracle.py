@@ -197,16 +197,16 @@ def assert_close(got, want, precision=None, tolerance=None):
     if want.dtype.name not in TOLERANCES:
         np.testing.assert_array_equal(got, want)
         return
-    tolerance = tolerance or TOLERANCES[want.dtype.name]
+    relative, absolute = tolerance or TOLERANCES[want.dtype.name]
+    matrix = open_device().capabilities.matrix
+    if matrix and matrix.bfloat16 and absolute and want.dtype == np.float32:
+        absolute += IN_PARTS * np.abs(want[np.isfinite(want)]).max(initial=0)
     got, want = got.astype(np.float64), want.astype(np.float64)
     if precision == "fp16":
         finite = np.isfinite(want)
         np.testing.assert_array_equal(got[~finite], want[~finite])
         assert relative_error(got[finite], want[finite]) <= HALF_ERROR
     else:
-        relative, absolute = tolerance
-        if (matrix := open_device().capabilities.matrix) and matrix.bfloat16 and got.itemsize == 4:
-            absolute += IN_PARTS * np.abs(want[np.isfinite(want)]).max(initial=0) * (absolute > 0)
         np.testing.assert_allclose(got, want, relative, absolute)
 
 
