@@ -247,3 +247,61 @@ def test_refusals():
     check_refused(packed, "gguf:iq2_xxs", opset=29)
     packed = node("DequantizePacked", codes(17), format="gguf:q4_0", shape=[32])
     check_refused(packed, "is not a gguf:q4_0 tensor", opset=29)
+
+
+def gathered(data, *parameters, **attributes):
+    indices = np.int64([[0, 8, -1], [3, 9, -10]])
+    return contrib("GatherBlockQuantized", data, indices, *parameters, block_size=16, **attributes)
+
+
+def quantized_lstm(*grid_shape):
+    weights = [const(codes(2, length, 24, dtype=I8)) for length in (5, 6)]
+    step = const(uniform(0.002, 0.004, *grid_shape))
+    return contrib(
+        "DynamicQuantizeLSTM",
+        *(normal(4, 3, 5), *weights, const(normal(2, 48)), None, None, None, None),
+        *(step, const(np.zeros(grid_shape, I8))) * 2,
+        hidden_size=6,
+        direction="bidirectional",
+        outputs=3,
+    )
+
+
+def quantized_embedding():
+    ids = [uniform(0, count, 2, 5, dtype=np.int32) for count in (30, 2)]
+    tables = [const(codes(*shape)) for shape in ((30, 12), (9, 12), (2, 12), (12,), (12,))]
+    mask = np.int32([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]])
+    grids = [0.01, 0.02, 0.03, 0.04, 0.05, *(const(U8(zero)) for zero in range(120, 125))]
+    return contrib("QEmbedLayerNormalization", *ids, *tables, mask, *grids, outputs=2)
+
+
+LEFT_BY_QUANTISERS = {
+    "16-bit": contrib(
+        "DequantizeLinear",
+        contrib("QuantizeLinear", normal(3, 9), *grid(0.001, 30000, np.uint16)),
+        *grid(0.001, 30000, np.uint16),
+    ),
+    "gather-int4": gathered(nibbles(ml_dtypes.int4, 9, 40), scales(9, 3)),
+    "gather-uint4-along-blocks": gathered(
+        nibbles(ml_dtypes.uint4, 40, 9),
+        *(scales(3, 9), nibbles(ml_dtypes.uint4, 3, 9)),
+        gather_axis=1,
+        quantize_axis=0,
+    ),
+    "gather-bytes": gathered(const(codes(9, 32)), scales(9, 2), bits=8),
+    "gather-pairs": gathered(const(codes(9, 24)), scales(9, 3), const(codes(9, 2))),
+    "attention": contrib(
+        "QAttention",
+        *(codes(2, 5, 8), const(codes(8, 24)), const(normal(24)), 0.002, scales(24)),
+        *(np.int32([5, 3]), const(U8(120)), const(codes(24))),
+        num_heads=2,
+    ),
+    "embedding": quantized_embedding(),
+    "lstm": case(quantized_lstm(2), tolerance=(0, 3e-2)),
+    "lstm-by-channel": case(quantized_lstm(2, 24), tolerance=(0, 3e-2)),
+}
+
+
+@table(LEFT_BY_QUANTISERS)
+def test_left_by_quantisers(row):
+    row.check()

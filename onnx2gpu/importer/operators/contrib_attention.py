@@ -1,6 +1,7 @@
 """The attention operators of the com.microsoft domain."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from onnx2gpu.graph.contraction import matmul
 from onnx2gpu.graph.dtypes import INT32
@@ -124,15 +125,11 @@ def multi_head_attention(
     return join_heads(result.output), k, v, result.biased
 
 
-@operator("com.microsoft.Attention")
-def projected_attention(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    mask_index: Tensor | None = None,
-    past: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    past_sequence_length: Tensor | None = None,
+def attend_to_projection(
+    projected: Tensor,
+    mask_index: Tensor | None,
+    past: Tensor | None,
+    attention_bias: Tensor | None,
     *,
     num_heads: int,
     qkv_hidden_sizes: Sequence[int] = (),
@@ -145,8 +142,7 @@ def projected_attention(
     output_count: int,
 ) -> tuple[Tensor, ...]:
     _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    projected = matmul(x, weights) if bias is None else matmul(x, weights) + bias
-    parts = _split(projected, qkv_hidden_sizes or [weights.shape[-1] // 3] * 3)
+    parts = _split(projected, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
     q, k, v = (split_heads(part, num_heads) for part in parts)
     if past is not None:
         k, v = map(appended, _unstack(past, 0, 2), (k, v))
@@ -157,6 +153,21 @@ def projected_attention(
     if output_count == 1:  # then keys and values may differ in size
         return (join_heads(result.output),)
     return join_heads(result.output), concat([unsqueeze(k, 0), unsqueeze(v, 0)], 0)
+
+
+@operator("com.microsoft.Attention", like=attend_to_projection)
+def projected_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask_index: Tensor | None = None,
+    past: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_sequence_length: Tensor | None = None,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    projected = matmul(x, weights) if bias is None else matmul(x, weights) + bias
+    return attend_to_projection(projected, mask_index, past, attention_bias, **attributes)
 
 
 @operator("com.microsoft.RotaryEmbedding")

@@ -3,10 +3,20 @@
 import numpy as np
 
 from onnx2gpu.graph.contraction import matmul
-from onnx2gpu.graph.dtypes import UINT8
-from onnx2gpu.graph.movement import narrow, reshape, take, transpose, unsqueeze
+from onnx2gpu.graph.dtypes import FLOAT32, UINT8
+from onnx2gpu.graph.movement import (
+    narrow,
+    normal_axis,
+    replaced,
+    reshape,
+    take,
+    transpose,
+    unsqueeze,
+)
 from onnx2gpu.graph.sizes import ceil_div
-from onnx2gpu.graph.tensor import Tensor, apply, cast, constant, full
+from onnx2gpu.graph.tensor import Tensor, apply, cast, constant, expand, full, where
+from onnx2gpu.importer.constants import FourBit
+from onnx2gpu.importer.operators.quantization import spread
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
@@ -60,3 +70,44 @@ def matmul_n_bits(
     weights = (cast(codes, a.dtype) - zero) * for_each_weight(scales)
     result = matmul(a, transpose(narrow(reshape(weights, [N, -1]), 1, 0, K), [1, 0]))
     return result if bias is None else result + bias
+
+
+@operator("com.microsoft.GatherBlockQuantized")
+def gather_block_quantized(
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    def unpacked(x: Tensor) -> Tensor:
+        return reshape(unpack(reshape(x, [-1, x.shape[-1]]), bits), [*x.shape[:-1], -1])
+
+    is_bytes = not isinstance(data, FourBit)
+    if is_bytes and (data.dtype != UINT8 or bits not in (2, 4, 8)):
+        raise UnsupportedError(
+            "the data must be 4-bit constants, or bytes of 2-, 4- or 8-bit codes"
+        )
+    codes = unpacked(data) if is_bytes else data
+    axis, blocked = normal_axis(gather_axis, codes.rank), normal_axis(quantize_axis, codes.rank)
+    blocks = replaced(codes.shape, blocked, ceil_div(codes.shape[blocked], block_size))
+    # Unlike in Gather, an index out of range gives zeros.
+    inside = (indices >= -codes.shape[axis]) & (indices < codes.shape[axis])
+    indices = where(inside, indices, 0)
+
+    def picked(parameter: Tensor) -> Tensor:
+        each = expand(spread(expand(parameter, blocks), codes, blocked, block_size), codes.shape)
+        return cast(take(each, indices, axis), FLOAT32)
+
+    zero: Tensor | int = 1 << (bits - 1) if is_bytes else 0
+    if zero_points is not None:
+        zero = picked(
+            narrow(unpacked(zero_points), -1, 0, scales.shape[-1]) if is_bytes else zero_points
+        )
+    real = (cast(take(codes, indices, axis), FLOAT32) - zero) * picked(scales)
+    inside = reshape(inside, [*inside.shape, *[1] * (codes.rank - axis - 1)])
+    return cast(where(inside, real, 0), scales.dtype)

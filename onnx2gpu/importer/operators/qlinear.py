@@ -5,13 +5,16 @@ from functools import partial
 from typing import Any
 
 from onnx2gpu.graph.dtypes import FLOAT32
-from onnx2gpu.graph.movement import concat, move_axis, normal_axis
+from onnx2gpu.graph.movement import concat, move_axis, normal_axis, reshape
 from onnx2gpu.graph.reduction import mean, softmax
 from onnx2gpu.graph.tensor import Tensor, apply, cast, constant, where
 from onnx2gpu.importer.operators.activations import leaky_relu
 from onnx2gpu.importer.operators.arguments import scalar
+from onnx2gpu.importer.operators.contrib import embed_layer_normalization
+from onnx2gpu.importer.operators.contrib_attention import attend_to_projection
 from onnx2gpu.importer.operators.pooling import average_pool
 from onnx2gpu.importer.operators.quantization import (
+    centered,
     dequantize,
     dynamic_quantize,
     for_columns,
@@ -19,6 +22,7 @@ from onnx2gpu.importer.operators.quantization import (
     quantize,
     requantized,
 )
+from onnx2gpu.importer.operators.recurrent import Layer, lstm
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
 
@@ -149,3 +153,51 @@ def dynamic_quantize_matmul(
 ) -> Tensor:
     codes, scale, zero_point = dynamic_quantize(a)
     return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
+
+
+@operator("com.microsoft.QAttention", like=attend_to_projection)
+def qattention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    mask_index: Tensor | None = None,
+    x_zero_point: Tensor | None = None,
+    w_zero_point: Tensor | None = None,
+    past: Tensor | None = None,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    grids = x_scale, w_scale, x_zero_point, w_zero_point
+    projected = matmul_integer_to_float(x, weights, *grids, bias)
+    return attend_to_projection(projected, mask_index, past, None, **attributes)
+
+
+@operator("com.microsoft.QEmbedLayerNormalization")
+def qembed_layer_normalization(
+    input_ids: Tensor, segment_ids: Tensor | None, *operands: Any, epsilon: float = 1e-12
+) -> tuple[Tensor, ...]:
+    """Three tables, gamma and beta come first, then the mask, their scales and zero points."""
+    codes, mask, scales, zero_points = operands[:5], operands[5], operands[6:11], operands[11:]
+    real: list[Any] = [
+        None if x is None else dequantize(x, scale, zero_point)
+        for x, scale, zero_point in zip(codes, scales, zero_points, strict=True)
+    ]
+    return embed_layer_normalization(input_ids, segment_ids, *[*real, mask], epsilon=epsilon)
+
+
+@operator("com.microsoft.DynamicQuantizeLSTM", like=Layer)
+def dynamic_quantize_lstm(
+    x: Tensor, *operands: Any, input_forget: int = 0, **attributes: Any
+) -> tuple[Tensor, ...]:
+    """Activations stay floats, while ONNX Runtime rounds them to 8 bits at every step."""
+
+    def real(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        rows = [codes.shape[0], -1, 1]
+        steps = centered(move_axis(codes, 1, 2), reshape(zero_point, rows), FLOAT32)
+        return steps * reshape(scale, rows)
+
+    weights, recurrence, *others, w_scale, w_zero_point, r_scale, r_zero_point = operands
+    weights = real(weights, w_scale, w_zero_point)
+    recurrence = real(recurrence, r_scale, r_zero_point)
+    return lstm(x, weights, recurrence, *others, input_forget=input_forget, **attributes)

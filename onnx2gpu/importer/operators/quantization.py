@@ -52,7 +52,7 @@ def saturated(
     return cast(clamp(codes, lowest(dtype) // narrowing, highest(dtype) // narrowing), dtype)
 
 
-@operator("QuantizeLinear")
+@operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(
     x: Tensor,
     scale: Tensor,
@@ -74,7 +74,7 @@ def quantize(
     return saturated(cast(apply("exact_div", *operands), real), zero_point, dtype, four_bit)
 
 
-@operator("DequantizeLinear")
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(
     x: Tensor,
     scale: Tensor,

@@ -54,7 +54,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
 _IS_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-class _Layer:
+class Layer:
     """What the three operators share. The last vector of the state is the direction's number."""
 
     def __init__(
@@ -193,7 +193,7 @@ def _activation(name: str, supplies: dict[str, Iterator[float]]) -> partial[Tens
     return partial(function, **{key: next(supplies[key], value) for key, value in defaults.items()})
 
 
-@operator("RNN", like=_Layer)
+@operator("RNN", like=Layer)
 def rnn(
     x: Tensor,
     weights: Tensor,
@@ -203,7 +203,7 @@ def rnn(
     hidden: Tensor | None = None,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    layer = _Layer(1, ["Tanh"], x, weights, recurrence, lengths, **attributes)
+    layer = Layer(1, ["Tanh"], x, weights, recurrence, lengths, **attributes)
 
     def update(products: Scalars, inputs: Scalars, state: Scalars) -> Scalars:
         return [layer.activate(0, inputs[0] + products[0], state)]
@@ -213,7 +213,7 @@ def rnn(
     return layer.run([own + recurrent], state, [Phase(0, range(1), (0,), update)])[:2]
 
 
-@operator("GRU", like=_Layer)
+@operator("GRU", like=Layer)
 def gru(
     x: Tensor,
     weights: Tensor,
@@ -225,7 +225,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    layer = _Layer(3, ["Sigmoid", "Tanh"], x, weights, recurrence, lengths, **attributes)
+    layer = Layer(3, ["Sigmoid", "Tanh"], x, weights, recurrence, lengths, **attributes)
 
     def gates(products: Scalars, inputs: Scalars, state: Scalars) -> Scalars:
         return [layer.activate(0, inputs[gate] + products[gate], state) for gate in (0, 1)]
@@ -254,7 +254,7 @@ def gru(
     return layer.run(sums, [first, unused, unused], phases)[:2]
 
 
-@operator("LSTM", like=_Layer)
+@operator("LSTM", like=Layer)
 def lstm(
     x: Tensor,
     weights: Tensor,
@@ -268,7 +268,7 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    layer = _Layer(4, ["Sigmoid", "Tanh", "Tanh"], x, weights, recurrence, lengths, **attributes)
+    layer = Layer(4, ["Sigmoid", "Tanh", "Tanh"], x, weights, recurrence, lengths, **attributes)
 
     def update(products: Scalars, inputs: Scalars, state: Scalars) -> Scalars:
         def gate(number: int, seen: Tensor) -> Tensor:
