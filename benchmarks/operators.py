@@ -25,8 +25,6 @@ from benchmarks.measuring import Array, Feed, Row, relative_error
 from benchmarks.operator_cases import BANDWIDTH, CASES, HUGE, Case, Random
 from benchmarks.torch_engine import device_seconds
 from onnx2gpu.model import Precision
-from onnx2gpu.profiling import Profile, Profiler
-from onnx2gpu.results import request
 
 _PERIOD = 1_000_003
 """Larger tensors repeat their numbers, which is quick. A prime keeps their rows different."""
@@ -89,13 +87,6 @@ def check(name: str, precision: Precision) -> tuple[float, Array]:
     return relative_error(got, want), want.ravel()[:: _sample_step(want.size)].copy()
 
 
-def _profile(session: onnx2gpu.Session, feed: dict[str, onnx2gpu.DeviceArray]) -> Profile:
-    """As `Session.profile`, whose outputs go to the host."""
-    executor, profiler = session._executor, Profiler(repeats=15)
-    executor.run(request(executor, None, True).body, dict(feed), frozenset(), profiler)
-    return profiler.profile
-
-
 @cache
 def _copy_bytes_per_second(device: str) -> float:
     x = torch.rand(HUGE, device=device)
@@ -108,7 +99,7 @@ def measure(row: Row, name: str, precision: Precision, sample: Array, device: st
     session, feed = _open(case, operands, precision)
     with session:
         measuring.warm_up(partial(session.run, None, feed, on_device=True))
-        dispatches = _profile(session, feed).dispatches
+        dispatches = session.profile(feed, repeats=15, on_device=True).dispatches
     seconds = sum(dispatch.seconds for dispatch in dispatches)
     row.update(us=seconds * 1e6, dispatches=len(dispatches))
 

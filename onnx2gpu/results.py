@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from onnx2gpu.elements import is_four_bit
 from onnx2gpu.execution.segment import Segment
 from onnx2gpu.execution.signature import on_host
 from onnx2gpu.graph.tensor import Tensor
@@ -26,6 +27,8 @@ class Request(NamedTuple):
     on_device: frozenset[str]
     body: Body
     """Its outputs match `names`."""
+    four_bit: Mapping[str, np.dtype[Any]]
+    """The types of the outputs that have 4 bits, and are computed as bytes."""
 
 
 def request(
@@ -41,7 +44,8 @@ def request(
         raise InputError(f"on_device takes True or a list out of {list(names)}, not {on_device!r}")
     on_the_host = frozenset(values[name] for name in names if name not in kept)
     outputs = tuple(values[name] for name in names)
-    return Request(names, kept, executor.segments.selection(outputs, on_the_host))
+    four_bit = {p.name: p.dtype for p in model.outputs if is_four_bit(p.dtype) and not p.containers}
+    return Request(names, kept, executor.segments.selection(outputs, on_the_host), four_bit)
 
 
 def owned(executor: "Executor", value: Value, seen: set[int]) -> Any:

@@ -119,7 +119,7 @@ class Session:
             asked = self._requests[key] = request(executor, *key)
         feed, overridden = self._checked(input_feed)
         seen = set(map(id, feed.values()))
-        if into is None and not asked.on_device:
+        if into is None and not asked.on_device and not asked.four_bit:
             values = executor.run(asked.body, feed, overridden, None)
             return [owned(executor, value, seen) for value in values]
 
@@ -131,6 +131,8 @@ class Session:
                 results.append(on_the_device(executor, value))
             elif targets and name in targets.arrays:
                 results.append(targets.filled(executor, name, value))
+            elif name in asked.four_bit:
+                results.append(owned(executor, value, seen).astype(asked.four_bit[name]))
             else:
                 results.append(owned(executor, value, seen))
         return results
@@ -164,10 +166,20 @@ class Session:
         array: DeviceArray = on_the_device(self._executor, checked(self._ports[name], value))
         return array
 
-    def profile(self, input_feed: Mapping[str, Any], repeats: int = 9) -> Profile:
-        """Run the model and describe its dispatches, timing each `repeats` times, or not at all."""
+    def profile(
+        self,
+        input_feed: Mapping[str, Any],
+        repeats: int = 9,
+        *,
+        on_device: bool | Collection[str] = False,
+    ) -> Profile:
+        """Run the model and describe its dispatches, timing each `repeats` times, or not at all.
+
+        `on_device` is as for `run`: writing an output for the host may take a dispatch longer.
+        """
         executor, profiler = self._executor, Profiler(repeats)
-        executor.run(self._model.body, *self._checked(input_feed), profiler)
+        body = request(executor, None, on_device).body
+        executor.run(body, *self._checked(input_feed), profiler)
         return replace(profiler.profile, weight_bytes=executor.segments.weights.nbytes)
 
     def get_inputs(self) -> list[ValueInfo]:

@@ -15,6 +15,7 @@ from onnx.parser import parse_model
 import onnx2gpu
 from onnx2gpu_runtime.device import open_device
 from onnx2gpu_runtime.transfers import Transfers
+from tests.text_models import segments
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21]>'
 MODEL = parse_model(
@@ -203,6 +204,24 @@ def test_profile_counts_the_work_of_a_product():
     assert (dispatch.nodes, dispatch.operations) == (("product",), 2 * 8 * 32 * 16)
     assert dispatch.nbytes >= 4 * (8 * 32 + 32 * 16 + 8 * 16)
     assert dispatch.seconds > 0
+
+
+def test_profile_describes_the_plan_that_keeps_outputs_on_the_device():
+    session, feed = onnx2gpu.Session(MODEL), {"x": np.ones((2, 300), np.float32)}
+    assert session.profile(feed, repeats=0, on_device=True).dispatches
+    session.run(None, feed, on_device=True)
+    assert segments(session).planned == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "codes"), [("int4", 22, [-8, 1, 7]), ("uint4", 21, [0, 1, 15])]
+)
+def test_a_four_bit_output_has_its_declared_type(name, code, codes):
+    text = f"""g (float[3] x) => ({name}[3] y) <float scale = {{1}}> {{
+        y = QuantizeLinear <output_dtype = {code}> (x, scale)
+    }}"""
+    (y,) = onnx2gpu.Session(parse_model(HEADER + text)).run(None, {"x": [-20.0, 1.0, 20.0]})
+    assert (y.dtype.name, y.tolist()) == (name, codes)
 
 
 def test_public_names_exist_and_have_docstrings():
