@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from onnx2gpu.files import StrPath, read_file, refuse_overwriting
-from onnx2gpu.formats import HEAD_LENGTH, is_safetensors, refuse_lookalike
 from onnx2gpu.graph.half import survives_half
 from onnx2gpu.limits import MAX_RANK, check_limit
 from onnx2gpu.model import Initializer, Model, Port, Precision
-from onnx2gpu.modelfile import read_model, write_model
+from onnx2gpu.model.binfile import read_model, write_model
+from onnx2gpu.model.formats import HEAD_LENGTH, is_safetensors, refuse_lookalike
 from onnx2gpu_runtime.errors import InputError
 
 if TYPE_CHECKING:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from onnx2gpu.conversion import ModelSource, check_precision, load_model
 from onnx2gpu.execution.feeds import check_names, checked
+from onnx2gpu.execution.profiling import Profile, Profiler
+from onnx2gpu.execution.results import Request, Targets, on_the_device, owned, request
+from onnx2gpu.execution.streaming import in_order, snapshot
 from onnx2gpu.importer.values import Value
 from onnx2gpu.model import Dimension, Metadata, Model, Port, Precision
-from onnx2gpu.modelfile import model_bytes
+from onnx2gpu.model.binfile import model_bytes
 from onnx2gpu.planner.options import Options
-from onnx2gpu.profiling import Profile, Profiler
-from onnx2gpu.results import Request, Targets, on_the_device, owned, request
-from onnx2gpu.streaming import in_order, snapshot
 from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.errors import Error, InputError
 from onnx2gpu_runtime.plan import Array

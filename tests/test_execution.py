@@ -7,7 +7,7 @@ from onnx import helper
 
 import onnx2gpu
 from onnx2gpu.conversion import load_model
-from onnx2gpu.modeljson import decode, encode
+from onnx2gpu.model.graphjson import decode, encode
 from tests import protos
 from tests.text_models import assert_same, compare, floats, integer, parse, segments
 

@@ -12,7 +12,7 @@ from onnx.helper import make_node
 
 from onnx2gpu.conversion import load_model
 from onnx2gpu.importer import registry
-from onnx2gpu.modelfile import model_bytes, read_model
+from onnx2gpu.model.binfile import model_bytes, read_model
 from onnx2gpu_runtime.errors import Error
 from tests import protos
 from tests.test_modelfile import VERSION_1

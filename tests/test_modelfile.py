@@ -12,11 +12,11 @@ import safetensors
 from onnx.helper import make_node
 
 from onnx2gpu.conversion import convert, load_model
-from onnx2gpu.elements import TYPE_NAMES, dtype_named, is_four_bit
 from onnx2gpu.files import atomic_write
 from onnx2gpu.graph.half import survives_half
 from onnx2gpu.model import Body, Initializer, Metadata, Model, Node, Port
-from onnx2gpu.modelfile import model_bytes, read_model, write_model
+from onnx2gpu.model.binfile import model_bytes, read_model, write_model
+from onnx2gpu.model.elements import TYPE_NAMES, dtype_named, is_four_bit
 from onnx2gpu_runtime.errors import Error, InputError, ModelError, UnsupportedError
 from tests import protos
 

@@ -5,11 +5,11 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node
 
-from onnx2gpu.elements import TYPE_NAMES, dtype_named, is_four_bit
 from onnx2gpu.importer import registry
 from onnx2gpu.importer.reader import read_onnx
 from onnx2gpu.limits import MAX_INLINED_BYTES, MAX_NESTING, MAX_RANK
 from onnx2gpu.model import Port
+from onnx2gpu.model.elements import TYPE_NAMES, dtype_named, is_four_bit
 from onnx2gpu_runtime.errors import InputError, ModelError, UnsupportedError
 from tests import protos
 from tests.protos import FLOAT, call, function, graph, model, value

@@ -13,9 +13,9 @@ from onnx2gpu.cli.output import print_json, print_line, print_table, progress
 from onnx2gpu.cli.samples import feed_shapes, feed_text, sample_feed
 from onnx2gpu.cli.text import amount_text, names_text, time_text
 from onnx2gpu.conversion import load_model
+from onnx2gpu.execution.profiling import Timeline
 from onnx2gpu.files import refuse_overwriting
 from onnx2gpu.model import Precision
-from onnx2gpu.profiling import Timeline
 from onnx2gpu.session import Session
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}

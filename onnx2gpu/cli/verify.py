@@ -20,8 +20,8 @@ from onnx2gpu.cli.samples import feed_shapes, feed_text, sample_feed
 from onnx2gpu.conversion import load_model
 from onnx2gpu.execution.feeds import checked
 from onnx2gpu.files import read_file
-from onnx2gpu.formats import HEAD_LENGTH, is_safetensors
 from onnx2gpu.model import Precision
+from onnx2gpu.model.formats import HEAD_LENGTH, is_safetensors
 from onnx2gpu.session import Session
 from onnx2gpu_runtime.errors import Error, InputError
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from onnx2gpu.elements import is_four_bit
 from onnx2gpu.limits import MAX_RANK
 from onnx2gpu.model import Dimension, Model, Port
+from onnx2gpu.model.elements import is_four_bit
 from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.errors import InputError
 from onnx2gpu_runtime.plan import Array

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from onnx2gpu.elements import is_four_bit
 from onnx2gpu.graph.dtypes import INT32, UINT8
 from onnx2gpu.graph.movement import iota, narrow, reshape
 from onnx2gpu.graph.tensor import (
@@ -16,6 +15,7 @@ from onnx2gpu.graph.tensor import (
     digest,
 )
 from onnx2gpu.model import Initializer
+from onnx2gpu.model.elements import is_four_bit
 
 
 class FourBit(Elementwise):

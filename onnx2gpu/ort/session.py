@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from onnx2gpu.conversion import ModelSource
+from onnx2gpu.execution.profiling import Timeline
 from onnx2gpu.model import Model, Port
 from onnx2gpu.ort.capi import RunOptions, SessionOptions, get_available_providers
 from onnx2gpu.ort.providers import CPU, VULKAN, ProviderOptions, Providers, choose
-from onnx2gpu.profiling import Timeline
 from onnx2gpu.session import Session
 from onnx2gpu_runtime.errors import Error
 from onnx2gpu_runtime.plan import Array

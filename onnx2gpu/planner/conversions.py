@@ -7,8 +7,8 @@ its own only where a product would repeat that for long enough to pay for one.
 from onnx2gpu.graph.contraction import Packed
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32
 from onnx2gpu.graph.sizes import hint
-from onnx2gpu.planner.functions import is_gather
 from onnx2gpu.planner.fusion import WORTH_A_DISPATCH
+from onnx2gpu.planner.glsl.functions import is_gather
 from onnx2gpu.planner.kernel import Context
 from onnx2gpu.planner.kernels import build
 from onnx2gpu.planner.positions import probe

@@ -9,8 +9,9 @@ from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, INT32, DType, is_short_float
 from onnx2gpu.graph.movement import Position
 from onnx2gpu.graph.sizes import Size, hint, same
 from onnx2gpu.graph.tensor import Constant, Tensor, ancestry, digest
-from onnx2gpu.planner.functions import Function
 from onnx2gpu.planner.fusion import INLINE, Fusion
+from onnx2gpu.planner.glsl.functions import Function
+from onnx2gpu.planner.glsl.source import Access, Source
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.packing import (
     PLAIN,
@@ -21,7 +22,6 @@ from onnx2gpu.planner.packing import (
     weight_storage,
 )
 from onnx2gpu.planner.positions import Guard, below, follow, steps_by_one, variable, vector_axis
-from onnx2gpu.planner.source import Access, Source
 from onnx2gpu.planner.values import Evaluator, Value, loads
 from onnx2gpu_runtime.plan import Role, Shader
 

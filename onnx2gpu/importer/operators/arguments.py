@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from onnx2gpu.elements import dtype_named
 from onnx2gpu.graph.dtypes import FLOAT32, FLOAT64, DType
 from onnx2gpu.graph.host import NotOnHost
 from onnx2gpu.graph.movement import normal_axis, reshape
 from onnx2gpu.graph.tensor import Constant, Sizes, Tensor, cast
+from onnx2gpu.model.elements import dtype_named
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
 _TYPE_NAMES = {

@@ -7,7 +7,6 @@ from pathlib import Path
 from onnx import GraphProto, ModelProto, ValueInfoProto, defs, version_converter
 
 from onnx2gpu.files import StrPath, read_file
-from onnx2gpu.formats import HEAD_LENGTH, refuse_lookalike
 from onnx2gpu.importer.reader.external import ExternalData
 from onnx2gpu.importer.reader.functions import LocalFunctions
 from onnx2gpu.importer.reader.graphs import GraphReader
@@ -17,6 +16,7 @@ from onnx2gpu.importer.reader.tensors import Tensors, UnsupportedTypeError, read
 from onnx2gpu.importer.reader.text import NATIVE_ERRORS, printable, text
 from onnx2gpu.importer.reader.wire import parse_without_weights
 from onnx2gpu.model import Metadata, Model, Port
+from onnx2gpu.model.formats import HEAD_LENGTH, refuse_lookalike
 from onnx2gpu_runtime.errors import InputError, ModelError, UnsupportedError
 
 _OLDEST_OPSET = 7

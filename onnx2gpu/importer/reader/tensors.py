@@ -5,7 +5,11 @@ from typing import Any, Literal
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, TensorShapeProto, TypeProto, helper
 
-from onnx2gpu.elements import (
+from onnx2gpu.importer.reader.external import ExternalData
+from onnx2gpu.importer.reader.text import text
+from onnx2gpu.limits import MAX_NESTING, MAX_RANK, MAX_SPARSE_BYTES, check_limit
+from onnx2gpu.model import Dimension, Initializer, Port
+from onnx2gpu.model.elements import (
     TYPE_NAMES,
     array_view,
     byte_count,
@@ -13,10 +17,6 @@ from onnx2gpu.elements import (
     dtype_named,
     is_four_bit,
 )
-from onnx2gpu.importer.reader.external import ExternalData
-from onnx2gpu.importer.reader.text import text
-from onnx2gpu.limits import MAX_NESTING, MAX_RANK, MAX_SPARSE_BYTES, check_limit
-from onnx2gpu.model import Dimension, Initializer, Port
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
 ELEMENT_CODES = {

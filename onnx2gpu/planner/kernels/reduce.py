@@ -8,8 +8,8 @@ from onnx2gpu.graph.dtypes import FLOAT32, INT32
 from onnx2gpu.graph.reduction import Reduce, identity
 from onnx2gpu.graph.sizes import Size, ceil_div, hint, same_shape
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner import scalar_text
-from onnx2gpu.planner.functions import Function
+from onnx2gpu.planner.glsl import scalar_text
+from onnx2gpu.planner.glsl.functions import Function
 from onnx2gpu.planner.kernel import Job
 from onnx2gpu.planner.kernels.reduce_costs import BATCH, Problem, Sharing, candidates
 from onnx2gpu.planner.packing import Storage

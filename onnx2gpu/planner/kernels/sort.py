@@ -10,7 +10,7 @@ from onnx2gpu.graph.dtypes import INT32, UINT32
 from onnx2gpu.graph.movement import Position, unflatten_position
 from onnx2gpu.graph.sizes import Size, ceil_div, hint, product, smaller
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.functions import Function
+from onnx2gpu.planner.glsl.functions import Function
 from onnx2gpu.planner.kernel import Job
 from onnx2gpu.planner.packing import Storage
 from onnx2gpu.planner.positions import LANE, variable

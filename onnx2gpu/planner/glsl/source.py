@@ -12,8 +12,8 @@ from onnx2gpu.graph.dtypes import FLOAT16, INT32, DType, is_float
 from onnx2gpu.graph.host import pinned
 from onnx2gpu.graph.sizes import Call, Expr, Size, ceil_div, terms_of
 from onnx2gpu.limits import MAX_ELEMENTS
+from onnx2gpu.planner.glsl.scalar_text import ON_WORD_PAIRS, call, is_long, literal, type_name
 from onnx2gpu.planner.packing import VECTOR_BYTES, Storage
-from onnx2gpu.planner.scalar_text import ON_WORD_PAIRS, call, is_long, literal, type_name
 from onnx2gpu_runtime import cache as disk
 from onnx2gpu_runtime.capabilities import Capabilities
 from onnx2gpu_runtime.errors import UnsupportedError

@@ -20,9 +20,9 @@ from onnx2gpu.graph.sizes import (
     terms_of,
     variables_of,
 )
+from onnx2gpu.planner.glsl.source import Source
 from onnx2gpu.planner.packing import VECTOR_BYTES, Storage
 from onnx2gpu.planner.positions import Guard, conditions, start_of_vector, varies
-from onnx2gpu.planner.source import Source
 from onnx2gpu.planner.values import (
     Apply,
     Checked,

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from onnx2gpu.elements import array_view, dtype_named
 from onnx2gpu.limits import MAX_NESTING, MAX_NODES, MAX_RANK, check_limit
 from onnx2gpu.model import Body, Initializer, Metadata, Model, Node, Port, check_name
+from onnx2gpu.model.elements import array_view, dtype_named
 from onnx2gpu_runtime.plan import Array
 
 T = TypeVar("T")

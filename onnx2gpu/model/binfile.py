@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from onnx2gpu import modeljson
-from onnx2gpu.elements import bytes_view, dtype_named
 from onnx2gpu.files import StrPath, atomic_write, map_file
-from onnx2gpu.formats import HEAD_LENGTH, is_safetensors, refuse_lookalike
-from onnx2gpu.model import Model
-from onnx2gpu.modeljson import typed
+from onnx2gpu.model import Model, graphjson
+from onnx2gpu.model.elements import bytes_view, dtype_named
+from onnx2gpu.model.formats import HEAD_LENGTH, is_safetensors, refuse_lookalike
+from onnx2gpu.model.graphjson import typed
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
 FORMAT_VERSION = 1
@@ -55,7 +54,7 @@ def read_model(source: StrPath | bytes) -> Model:
 
 
 def _pieces(model: Model) -> Iterator[bytes | memoryview]:
-    graph, arrays = modeljson.encode(model)
+    graph, arrays = graphjson.encode(model)
     # The container allows no gaps. With the widest types first, every array is still aligned.
     weights = sorted(enumerate(arrays), key=lambda item: -item[1].itemsize)
     tensors = {f"tensor.{index}": array for index, array in weights}
@@ -104,7 +103,7 @@ def _parse(data: memoryview) -> Model:
             raise ValueError(f"{name} lies outside the file")
         return data[start + begin : start + end], dtype_named(_STORED_TYPES[header[name]["dtype"]])
 
-    return modeljson.decode(bytes(tensor("graph")[0]), lambda index: tensor(f"tensor.{index}"))
+    return graphjson.decode(bytes(tensor("graph")[0]), lambda index: tensor(f"tensor.{index}"))
 
 
 def _check_version(metadata: dict[str, Any]) -> None:
