@@ -66,3 +66,14 @@ def test_refusals():
     check_refused(node("GridSample", normal(1, 2, 3, 3), normal(1, 2, 2, 3)), "does not fit")
     huge = np.float32([[0, 0, 1e9, 1e9]])
     check_refused(node("RoiAlign", normal(1, 1, 4, 4), huge, np.int64([0])), "samples wide")
+
+
+def test_max_roi_pool_inside_across_and_beyond_the_edge():
+    rois = np.float32([[0, 0, 0, 13, 9], [1, 3, 5, 4, 5], [1, -5, 7, 30, 30], [0, 40, 40, 50, 50]])
+    pooled = node("MaxRoiPool", normal(2, 3, 7, 9), rois, pooled_shape=[2, 3], spatial_scale=0.5)
+    check(pooled, opset=21)
+
+
+def test_grid_sample_as_exported_before_opset_16():
+    x, grid = normal(2, 3, 5, 4), uniform(-1, 1, 2, 6, 7, 2)
+    check(node("com.microsoft.GridSample", x, grid, mode="bilinear"), opset=12)

@@ -13,6 +13,7 @@ from onnx2gpu.graph.movement import (
     concat,
     iota,
     lookup,
+    move_axis,
     narrow,
     pad,
     reshape,
@@ -90,7 +91,7 @@ def _padded(index: Tensor, length: Size, padding_mode: str, align_corners: int) 
     return where(index < length, index, 2 * length - (2 if align_corners else 1) - index)
 
 
-@operator("GridSample")
+@operator("GridSample", "com.microsoft.GridSample")
 def grid_sample(
     x: Tensor,
     grid: Tensor,
@@ -202,6 +203,28 @@ def roi_align(
         values = where(is_used, where(is_inside, combine(maximum, terms), 0), -math.inf)
         result = where((rows.samples > 0) & (columns.samples > 0), reduce("max", values, [4, 5]), 0)
     return cast(squeeze(result, 4, 5), x.dtype)
+
+
+@operator("MaxRoiPool")
+def max_roi_pool(
+    x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> Tensor:
+    """Pools rows and then columns, each as the largest of a whole line, masked to the bin."""
+    if x.rank != 4 or rois.rank != 2 or rois.shape[1] != 5 or len(pooled_shape) != 2:
+        raise ModelError(f"regions of {list(rois.shape)} do not fit images of {list(x.shape)}")
+    scaled = reshape(widened(rois), [rois.shape[0], 5, 1, 1, 1, 1]) * spatial_scale
+    corners = apply("floor", abs(scaled) + 0.5) * apply("sign", scaled)
+    result = take(x, cast(take(rois, constant(0), 1), INT32), 0)
+    for count, column in zip(pooled_shape, (2, 1), strict=True):
+        first, last = (take(corners, constant(i), 1) for i in (column, column + 2))
+        size = apply("exact_div", maximum(last - first + 1, 1), count)
+        bins = cast(iota(count, INT32, trailing=1), size.dtype)
+        offsets = cast(iota(result.shape[2], INT32), size.dtype) - first
+        start, end = apply("floor", bins * size), apply("ceil", (bins + 1) * size)
+        lines = unsqueeze(move_axis(result, 2, 3), 3)
+        inside = where((offsets >= start) & (offsets < end), lines, -math.inf)
+        result = squeeze(reduce("max", inside, [4]), 4)
+    return where(equal(result, -math.inf), 0, result)
 
 
 @operator("DeformConv")

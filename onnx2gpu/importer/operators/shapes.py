@@ -105,7 +105,7 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     return cast(equal(_diagonals(*x.shape), k), x.dtype if dtype is None else element_type(dtype))
 
 
-@operator("Trilu")
+@operator("Trilu", "com.microsoft.Trilu")
 def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     check_rank(x, 2)
     diagonals, edge = _diagonals(*x.shape[-2:]), 0 if k is None else scalar(k)
