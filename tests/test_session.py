@@ -224,6 +224,14 @@ def test_a_four_bit_output_has_its_declared_type(name, code, codes):
     assert (y.dtype.name, y.tolist()) == (name, codes)
 
 
+def test_inputs_that_disagree_on_a_dimension_are_named_if_the_model_fails():
+    text = "g (float[n] a, float[n] b) => (float[n] c) { c = Add(a, b) }"
+    session = onnx2gpu.Session(parse_model(HEADER + text))
+    assert session.run(None, {"a": [1.0, 2.0], "b": [1.0]})[0].tolist() == [2, 3]
+    with pytest.raises(onnx2gpu.InputError, match="'n' is 2 in input 'a', but 3 in input 'b'"):
+        session.run(None, {"a": session.upload("a", [1.0, 2.0]), "b": [1.0, 2.0, 3.0]})
+
+
 def test_public_names_exist_and_have_docstrings():
     values = [getattr(onnx2gpu, name) for name in onnx2gpu.__all__]
     values += [getattr(onnx2gpu.ort, name) for name in onnx2gpu.ort.__all__]
