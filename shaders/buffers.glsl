@@ -23,7 +23,7 @@ layout(binding = {{ buffer.first_binding + part }}) restrict {{ qualifier if qua
 {% endif %}
 {% endmacro %}
 {% for lanes in buffer.loads | sort %}
-{% set chunk_bytes = buffer.chunk(lanes) * bytes %}
+{% set chunk_bytes = buffer.storage.chunk(lanes) * bytes %}
 {% set view = name ~ "_by" ~ lanes %}
 {% set word = "uvec4" if lanes > 1 else "uvec2" if bytes == 8 else "uint" %}
 {% set padding = {4: ", 0, 0, 0", 8: ", 0, 0"}.get(chunk_bytes, "") if lanes > 1 else "" %}
@@ -39,7 +39,7 @@ uvec4 fetch{{ lanes }}_{{ name }}(int index, bool inside, uvec4 bits) {
 
 {% endfor %}
 {% for lanes in buffer.stores | sort %}
-{% set chunk = buffer.chunk(lanes) %}
+{% set chunk = buffer.storage.chunk(lanes) %}
 {% set chunk_type = chunk_types[chunk * bytes] %}
 {% set view = name ~ "_to" ~ lanes %}
 {{ declare(view, chunk * bytes, "writeonly") }}

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import onnx2gpu
-from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.job import Job
 
 MODEL = """
 <ir_version: 10, opset_import: ["": 17]>

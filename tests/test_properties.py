@@ -18,7 +18,7 @@ import onnx2gpu
 from onnx2gpu.execution import signature
 from onnx2gpu.graph import cumulation
 from onnx2gpu.planner import conversions, engines, fusion
-from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.job import Job
 from onnx2gpu_runtime.device import open_device
 from tests.plan_checker import check_every_plan
 from tests.random_graphs import RUNS

@@ -111,7 +111,7 @@ def _small_sources(attempt: _Attempt) -> set[str]:
     for name, tensor in attempt.needed.items():
         if name.startswith(MEASURED) and not isinstance(tensor, Input):
             continue  # it derives from data, which is the device's to work on
-        sources = ancestry([tensor], lambda x: False)
+        sources = ancestry([tensor])
         inputs = [x for x in sources if isinstance(x, Input)]
         is_small = all(hint(x.size) <= MAX_SIZES for x in sources)
         is_few = all(hint(x.size) <= MAX_PINNED for x in inputs)

@@ -6,18 +6,19 @@ Nodes are built through functions, which fold what is known on the host instead 
 from __future__ import annotations
 
 import copy
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from onnx2gpu.graph import scalars
-from onnx2gpu.graph.dtypes import BOOL, FLOAT32, INT64, DType, is_float, is_integer, is_short_float
-from onnx2gpu.graph.sizes import Call, Expr, Shape, Size, hint, product, same, same_shape
+from onnx2gpu.graph.digest import digest
+from onnx2gpu.graph.dtypes import BOOL, FLOAT32, INT64, DType, is_float, is_short_float
+from onnx2gpu.graph.size_arithmetic import apply_to_sizes
+from onnx2gpu.graph.sizes import Expr, Shape, Size, hint, product, same, same_shape
 from onnx2gpu.limits import MAX_FOLDED_BYTES, MAX_FOLDED_STEPS
 from onnx2gpu_runtime.errors import ModelError
 from onnx2gpu_runtime.plan import Array
@@ -160,7 +161,9 @@ class Elementwise(Tensor):
         self.function = function
 
 
-def ancestry(tensors: Iterable[Tensor], is_leaf: Callable[[Tensor], bool]) -> list[Tensor]:
+def ancestry(
+    tensors: Iterable[Tensor], is_leaf: Callable[[Tensor], bool] = lambda _: False
+) -> list[Tensor]:
     """The tensors and all that they derive from, inputs first, stopping at leaves."""
     found = set(tensors)
     pending = list(found)
@@ -171,10 +174,6 @@ def ancestry(tensors: Iterable[Tensor], is_leaf: Callable[[Tensor], bool]) -> li
                 if not is_leaf(x):
                     pending.append(x)
     return sorted(found, key=lambda x: x.serial)
-
-
-def digest(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
 def constant(values: Any, dtype: DType | None = None) -> Tensor:
@@ -281,7 +280,8 @@ def elementwise(function: str, shape: Shape, dtype: DType, *inputs: Tensor) -> T
         # A kernel takes only so many formulas, so one is not spread over a long constant.
         if hint(product(shape)) > max(*formulas, MAX_SPREAD):
             return Elementwise(function, shape, dtype, *inputs)
-        each = np.frompyfunc(partial(_on_sizes, function, dtype, inputs), len(inputs), 1)
+        types = tuple(x.dtype for x in inputs)
+        each = np.frompyfunc(partial(apply_to_sizes, function, dtype, types), len(inputs), 1)
     else:
         each = partial(scalars.compute, function, dtype)
     lengths = tuple(map(hint, shape))
@@ -327,63 +327,3 @@ def _number(value: Size | float, dtype: DType) -> Tensor:
     if is_short_float(dtype):
         dtype = FLOAT32
     return cast(constant(value), dtype) if isinstance(value, Expr) else constant(value, dtype)
-
-
-_EXACT: dict[str, Callable[..., Any]] = {
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-    "neg": lambda a: -a,
-    "equal": lambda a, b: a == b,
-    "less": lambda a, b: a < b,
-    "less_equal": lambda a, b: a <= b,
-    "cast": lambda a: a,
-}
-
-
-def _on_sizes(function: str, dtype: DType, inputs: Sequence[Tensor], *values: Any) -> Any:
-    """Apply a function to one element of each input, keeping a polynomial where there is one."""
-    types = tuple(x.dtype for x in inputs)
-    call = _scalar_function(function, dtype, types)
-    if not any(isinstance(value, Expr) for value in values):
-        return call(*values)
-    if function == "copy":
-        return values[0]
-    if function == "where":
-        return values[1] if values[0] else values[2]
-    # Sizes fit in 32 bits; other numbers may wrap around, which polynomials do not.
-    if (
-        all(t.kind == "i" and t.itemsize >= 4 for t in types)
-        and ((is_integer(dtype) and dtype in (INT64, np.int32)) or function in scalars.PREDICATES)
-        and all(-(2**30) <= value <= 2**30 for value in values if function == "cast")
-    ):
-        if function in _EXACT:
-            return _EXACT[function](*values)
-        if function in ("div", "mod") and values[0] >= 0 and values[1] > 0:
-            return values[0] // values[1] if function == "div" else values[0] % values[1]
-    formulas = [value for value in values if isinstance(value, Expr)]
-    fixed = tuple(None if isinstance(value, Expr) else value for value in values)
-    return Call(_with_fixed(call, fixed), *formulas).expr
-
-
-@cache
-def _scalar_function(function: str, dtype: DType, types: tuple[DType, ...]) -> Callable[..., Any]:
-    def call(*values: Any) -> Any:
-        arrays = [np.asarray(value).astype(t) for value, t in zip(values, types, strict=True)]
-        result = scalars.compute(function, dtype, *arrays)
-        return float(result) if is_float(dtype) else int(result)
-
-    call.__name__ = digest(function, dtype, types)  # formulas are hashed by their functions' names
-    return call
-
-
-@cache
-def _with_fixed(call: Callable[..., Any], fixed: tuple[Any, ...]) -> Callable[..., Any]:
-    """Cached, so that the same arithmetic on the same sizes gives the same formula."""
-
-    def bound(*values: Any) -> Any:
-        supplied = iter(values)
-        return call(*(next(supplied) if value is None else value for value in fixed))
-
-    bound.__name__ = digest(call.__name__, fixed)
-    return bound

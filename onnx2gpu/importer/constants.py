@@ -2,18 +2,10 @@
 
 import numpy as np
 
+from onnx2gpu.graph.digest import digest
 from onnx2gpu.graph.dtypes import INT32, UINT8
 from onnx2gpu.graph.movement import iota, narrow, reshape
-from onnx2gpu.graph.tensor import (
-    SMALL,
-    Constant,
-    Elementwise,
-    Tensor,
-    apply,
-    cast,
-    constant,
-    digest,
-)
+from onnx2gpu.graph.tensor import SMALL, Constant, Elementwise, Tensor, apply, cast, constant
 from onnx2gpu.model import Initializer
 from onnx2gpu.model.elements import is_four_bit
 

@@ -9,7 +9,8 @@ from onnx2gpu.graph.tensor import Input, Tensor
 from onnx2gpu.planner.arena import arrange
 from onnx2gpu.planner.conversions import place_conversion
 from onnx2gpu.planner.fusion import fuse
-from onnx2gpu.planner.kernel import Context, Kernel
+from onnx2gpu.planner.job import Context
+from onnx2gpu.planner.kernel import Kernel
 from onnx2gpu.planner.kernels import build
 from onnx2gpu.planner.lookups import within_bindings
 from onnx2gpu.planner.options import Options

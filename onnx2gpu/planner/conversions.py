@@ -9,7 +9,7 @@ from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32
 from onnx2gpu.graph.sizes import hint
 from onnx2gpu.planner.fusion import WORTH_A_DISPATCH
 from onnx2gpu.planner.glsl.functions import is_gather
-from onnx2gpu.planner.kernel import Context
+from onnx2gpu.planner.job import Context
 from onnx2gpu.planner.kernels import build
 from onnx2gpu.planner.positions import probe
 from onnx2gpu.planner.values import Evaluator, loads

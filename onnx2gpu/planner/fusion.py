@@ -33,8 +33,8 @@ OPERATIONS_WORTH_A_DISPATCH = 1 << 25
 MAX_INLINED = 96
 """Operations in one kernel; it bounds the time to compile one."""
 MAX_OPERANDS = 24
-MAX_NODES = 144
-"""In one kernel. Each takes a few frames of Python's stack."""
+MAX_KERNEL_NODES = 144
+"""Each takes a few frames of Python's stack."""
 STAGE_SHARED_BYTES = 4096
 """What each reduction of a kernel may need in the smallest workgroup."""
 SHORT_ROW, SHORT_LAST_AXIS = 4096, 32_768
@@ -56,7 +56,7 @@ class Fusion:
 
 def fuse(outputs: Sequence[Tensor], options: Options) -> Fusion:
     capabilities = options.capabilities
-    order = ancestry(outputs, lambda x: False)
+    order = ancestry(outputs)
     users: dict[Tensor, list[Tensor]] = defaultdict(list)
     depth: dict[Tensor, int] = {}
     for node in order:
@@ -267,7 +267,7 @@ def _store_at_limits(fusion: Fusion, capabilities: Capabilities) -> None:
 
     def load(inside: frozenset[Tensor]) -> float:
         operands = sum(bindings(x) for x in inside if is_operand(x))
-        return max(operands / budget, len(inside) / MAX_NODES)
+        return max(operands / budget, len(inside) / MAX_KERNEL_NODES)
 
     def is_worth_cutting(x: Tensor) -> bool:
         if is_operand(x) or x in fusion.sealed:

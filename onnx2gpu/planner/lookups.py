@@ -17,7 +17,7 @@ _OTHER_BINDINGS = 3
 def within_bindings(outputs: Mapping[Tensor, Label], bindings: int) -> dict[Tensor, Label]:
     """The same outputs, of a graph in which only what must change is new."""
     new: dict[Tensor, Tensor] = {}
-    for node in ancestry(outputs, lambda x: False):
+    for node in ancestry(outputs):
         inputs = [new[x] for x in node.inputs]
         new[node] = node if tuple(inputs) == node.inputs else node.with_inputs(inputs)
         if isinstance(same := new[node], Lookup) and len(inputs) - 1 + _OTHER_BINDINGS > bindings:

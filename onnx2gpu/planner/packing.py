@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from onnx2gpu.graph.digest import digest
 from onnx2gpu.graph.dtypes import FLOAT16, UINT16, DType
 from onnx2gpu.graph.half import survives_half
 from onnx2gpu.graph.movement import Position, flatten_position, replaced
@@ -21,7 +22,7 @@ from onnx2gpu.graph.sizes import (
     round_up,
     terms_of,
 )
-from onnx2gpu.graph.tensor import Constant, digest
+from onnx2gpu.graph.tensor import Constant
 from onnx2gpu_runtime.plan import GRANULE, Array, Role, Weight
 
 VECTOR_BYTES = 16
@@ -74,6 +75,10 @@ class Storage:
     @cached_property
     def nbytes(self) -> Size:
         return round_up(product(self.padded_shape) * self.dtype.itemsize, GRANULE) or GRANULE
+
+    def chunk(self, lanes: int) -> int:
+        """How many of a vector's elements one instruction moves."""
+        return min(lanes, VECTOR_BYTES // self.dtype.itemsize)
 
     def address(self, position: Position) -> Size:
         """In elements."""

@@ -21,7 +21,7 @@ from onnx2gpu.graph.sizes import (
     variables_of,
 )
 from onnx2gpu.planner.glsl.source import Source
-from onnx2gpu.planner.packing import VECTOR_BYTES, Storage
+from onnx2gpu.planner.packing import Storage
 from onnx2gpu.planner.positions import Guard, conditions, start_of_vector, varies
 from onnx2gpu.planner.values import (
     Apply,
@@ -43,7 +43,7 @@ def chunk_index(storage: Storage, address: Size, lane: Size, lanes: int) -> Size
     start = start_of_vector(address, lane)
     if start is None or storage.dtype.itemsize > 4:
         return None
-    chunk = min(lanes, VECTOR_BYTES // storage.dtype.itemsize)
+    chunk = storage.chunk(lanes)
     return start // chunk if same(start % chunk, 0) else None
 
 
@@ -227,9 +227,10 @@ class Function:
         if first is None:
             return [f"{function}({self._index(load.address)}, {self._guard(load.guard)})"]
         whole = tuple(c for c in load.guard if not varies(c))
-        chunks = load.storage.nbytes // (access.chunk(lanes) * load.storage.dtype.itemsize)
+        chunk = load.storage.chunk(lanes)
+        chunks = load.storage.nbytes // (chunk * load.storage.dtype.itemsize)
         fetches = []
-        for index in (first + i for i in range(lanes // access.chunk(lanes))):
+        for index in (first + i for i in range(lanes // chunk)):
             # Where lanes are masked one by one, none of a chunk's may exist.
             exists = conditions(index, chunks - 1 - index) if len(whole) < len(load.guard) else ()
             inside = self._guard(whole + exists)

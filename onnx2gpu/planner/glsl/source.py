@@ -13,7 +13,7 @@ from onnx2gpu.graph.host import pinned
 from onnx2gpu.graph.sizes import Call, Expr, Size, ceil_div, terms_of
 from onnx2gpu.limits import MAX_ELEMENTS
 from onnx2gpu.planner.glsl.scalar_text import ON_WORD_PAIRS, call, is_long, literal, type_name
-from onnx2gpu.planner.packing import VECTOR_BYTES, Storage
+from onnx2gpu.planner.packing import Storage
 from onnx2gpu_runtime import cache as disk
 from onnx2gpu_runtime.capabilities import Capabilities
 from onnx2gpu_runtime.errors import UnsupportedError
@@ -66,10 +66,6 @@ class Access:
     @property
     def writes(self) -> bool:
         return self.shared or bool(self.stores)
-
-    def chunk(self, lanes: int) -> int:
-        """How many elements one instruction moves."""
-        return min(lanes, VECTOR_BYTES // self.storage.dtype.itemsize)
 
 
 class Source:

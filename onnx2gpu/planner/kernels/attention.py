@@ -8,7 +8,7 @@ from onnx2gpu.graph.dtypes import lowest
 from onnx2gpu.graph.sizes import ceil_div, hint, product, round_up
 from onnx2gpu.planner.engines import Engine, engine_for
 from onnx2gpu.planner.glsl.functions import Function
-from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.kernels.operands import batch_position, write_loader, write_store
 from onnx2gpu.planner.packing import VECTOR_BYTES
 from onnx2gpu.planner.positions import LANE, below, variable

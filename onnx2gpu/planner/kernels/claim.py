@@ -5,7 +5,7 @@ from onnx2gpu.graph.movement import replaced
 from onnx2gpu.graph.scattering import NOBODY, LastWriter
 from onnx2gpu.graph.sizes import ceil_div
 from onnx2gpu.planner.glsl.functions import Function
-from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.kernels.elementwise import THREADS
 from onnx2gpu.planner.positions import LANE, position_of, sweep, variable
 from onnx2gpu.planner.values import Index, Number

@@ -4,7 +4,7 @@ from onnx2gpu.graph.cumulation import Cumulative
 from onnx2gpu.graph.sizes import ceil_div, hint
 from onnx2gpu.graph.tensor import Input, Tensor
 from onnx2gpu.planner.glsl.functions import Function
-from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.positions import LANE, position_of, sweep, variable
 from onnx2gpu.planner.values import Provided, Value
 

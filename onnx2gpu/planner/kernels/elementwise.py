@@ -4,7 +4,7 @@ from onnx2gpu.graph.contraction import Packed
 from onnx2gpu.graph.movement import Position, unflatten_position
 from onnx2gpu.graph.sizes import Size, ceil_div, hint, product
 from onnx2gpu.planner.glsl.functions import Function
-from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.packing import Storage, lanes_for
 from onnx2gpu.planner.positions import LANE, Guard, below, position_of, sweep, variable
 

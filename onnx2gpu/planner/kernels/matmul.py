@@ -6,7 +6,7 @@ from onnx2gpu.graph.sizes import Expr, ceil_div, hint, product, require, round_u
 from onnx2gpu.graph.tensor import Constant, Tensor
 from onnx2gpu.planner.engines import Engine, engine_for
 from onnx2gpu.planner.glsl.functions import is_gather
-from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.kernels.operands import write_loader, write_store
 from onnx2gpu.planner.kernels.tile_costs import Problem, Reading, candidates
 from onnx2gpu.planner.packing import Storage

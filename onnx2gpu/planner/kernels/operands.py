@@ -9,7 +9,7 @@ from onnx2gpu.graph.sizes import Shape, Size, product
 from onnx2gpu.graph.tensor import Constant, Tensor
 from onnx2gpu.planner.engines import Engine
 from onnx2gpu.planner.glsl.functions import Function
-from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.packing import sliced_weight_storage
 from onnx2gpu.planner.positions import (
     LANE,

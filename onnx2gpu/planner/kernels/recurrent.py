@@ -12,7 +12,7 @@ from onnx2gpu.graph.recurrence import Phase, Recurrence
 from onnx2gpu.graph.sizes import Size, ceil_div, hint
 from onnx2gpu.graph.tensor import Input, Tensor
 from onnx2gpu.planner.glsl.functions import Function
-from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.positions import LANE, below, variable
 from onnx2gpu.planner.values import Index, Provided, Value
 from onnx2gpu_runtime.errors import UnsupportedError

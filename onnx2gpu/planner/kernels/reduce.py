@@ -10,7 +10,7 @@ from onnx2gpu.graph.sizes import Size, ceil_div, hint, same_shape
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.planner.glsl import scalar_text
 from onnx2gpu.planner.glsl.functions import Function
-from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.kernels.reduce_costs import BATCH, Problem, Sharing, candidates
 from onnx2gpu.planner.packing import Storage
 from onnx2gpu.planner.positions import LANE, Sweep, position_of, sweep, variable

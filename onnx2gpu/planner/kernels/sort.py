@@ -11,7 +11,7 @@ from onnx2gpu.graph.movement import Position, unflatten_position
 from onnx2gpu.graph.sizes import Size, ceil_div, hint, product, smaller
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.planner.glsl.functions import Function
-from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.packing import Storage
 from onnx2gpu.planner.positions import LANE, variable
 from onnx2gpu.planner.values import Apply, Load, Provided, Value

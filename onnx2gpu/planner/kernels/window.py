@@ -9,7 +9,7 @@ from onnx2gpu.graph.reduction import identity
 from onnx2gpu.graph.sizes import Size, ceil_div, hint, product
 from onnx2gpu.planner.glsl import scalar_text
 from onnx2gpu.planner.glsl.functions import Function
-from onnx2gpu.planner.kernel import Job
+from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.kernels.window_costs import (
     MAX_UNROLLED_LOADS,
     Problem,
