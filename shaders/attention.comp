@@ -40,7 +40,9 @@ float total[FRAGMENTS][VECTORS_A];
 float row_{{ name }}(float values[VECTORS_A], int v) {
     float result = values[v];
     [[unroll]] for (int other = 0; other < VECTORS_A; other++) {
-        if (other != v && SHARE_A[other].x == SHARE_A[v].x) result = {{ combine % ("result", "values[other]") }};
+        if (other != v && SHARE_A[other].x == SHARE_A[v].x) {
+            result = {{ combine % ("result", "values[other]") }};
+        }
     }
 {% for row, vector in engine.shares[0].thread_bits %}
 {% if vector %}
@@ -71,9 +73,13 @@ void stage_products(int item, int block, int own_row) {
         [[unroll]] for (int i = 0; i < FRAGMENTS; i++) products[i] = FRAGMENT_SUM(0.0);
         [[unroll]] for (int slice = 0; slice < QUERY_SLICES; slice++) {
             SliceB keys = fill_k(item, first_key, slice, fetch_k(item, first_key, slice));
-            [[unroll]] for (int i = 0; i < FRAGMENTS; i++) multiply_add(queries[i][slice], keys, products[i]);
+            [[unroll]] for (int i = 0; i < FRAGMENTS; i++) {
+                multiply_add(queries[i][slice], keys, products[i]);
+            }
         }
-        [[unroll]] for (int i = 0; i < FRAGMENTS; i++) stage(products[i], own_row + i * FRAGMENT.x, j);
+        [[unroll]] for (int i = 0; i < FRAGMENTS; i++) {
+            stage(products[i], own_row + i * FRAGMENT.x, j);
+        }
     }
 }
 
@@ -87,7 +93,9 @@ SliceA weights_of(int item, int block, int i, int first_query, int own_row) {
         int vector = block * (FRAGMENT.z / LANES) + slot.y;
         values[v] = logits(item, query, vector, staged_vector(own_row + slot.x, slot.y));
         own_highest[v] = highest[i][v];
-        [[unroll]] for (int lane = 0; lane < LANES; lane++) own_highest[v] = max(own_highest[v], values[v][lane]);
+        [[unroll]] for (int lane = 0; lane < LANES; lane++) {
+            own_highest[v] = max(own_highest[v], values[v][lane]);
+        }
     }
     HALF halves[VECTORS_A][PARTS][LANES];
     [[unroll]] for (int v = 0; v < VECTORS_A; v++) {
@@ -108,17 +116,21 @@ SliceA weights_of(int item, int block, int i, int first_query, int own_row) {
 void attend_to(int item, int block, int first_query, int own_row) {
     stage_products(item, block, own_row);
     Fetched_v fetched[VALUE_FRAGMENTS];
-    REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) fetched[j] = fetch_v(item, j * FRAGMENT.y, block);
+    REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) {
+        fetched[j] = fetch_v(item, j * FRAGMENT.y, block);
+    }
     subgroupBarrier();
     SliceA weights[FRAGMENTS];
     [[unroll]] for (int i = 0; i < FRAGMENTS; i++) {
-        weights[i] = weights_of(item, block, i, first_query + i * FRAGMENT.x, own_row + i * FRAGMENT.x);
+        weights[i] = weights_of(
+            item, block, i, first_query + i * FRAGMENT.x, own_row + i * FRAGMENT.x);
     }
     subgroupBarrier();
     FRAGMENT_SUM shrink[FRAGMENTS];
     [[unroll]] for (int i = 0; i < FRAGMENTS; i++) {
         const int SAME_COLUMN = 0;
-        coopMatLoad(shrink[i], factors, own_row + i * FRAGMENT.x, SAME_COLUMN, gl_CooperativeMatrixLayoutColumnMajor);
+        coopMatLoad(shrink[i], factors, own_row + i * FRAGMENT.x, SAME_COLUMN,
+                    gl_CooperativeMatrixLayoutColumnMajor);
     }
     REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) {
         SliceB values = fill_v(item, j * FRAGMENT.y, block, fetched[j]);
@@ -133,10 +145,13 @@ void join_layers(int item, int first_query, int row, int vector) {
     Words_store words = prefetch_store(item, first_query + row, vector);
     float overall = LOWEST, sum = 0.0, totals[LANES];
     [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[lane] = 0.0;
-    [[unroll]] for (int layer = 0; layer < LAYERS; layer++) overall = max(overall, statistics[layer * ROWS + row].x);
+    [[unroll]] for (int layer = 0; layer < LAYERS; layer++) {
+        overall = max(overall, statistics[layer * ROWS + row].x);
+    }
     [[unroll]] for (int layer = 0; layer < LAYERS; layer++) {
         vec2 own = statistics[layer * ROWS + row];
-        float factor = exp(own.x - overall), values[LANES] = staged_vector(layer * ROWS + row, vector);
+        float factor = exp(own.x - overall);
+        float values[LANES] = staged_vector(layer * ROWS + row, vector);
         sum += own.y * factor;
         [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[lane] += values[lane] * factor;
     }

@@ -6,7 +6,8 @@
 {% set chunk_types = {1: "uint8_t", 2: "uint16_t", 4: "uint", 8: "uvec2", 16: "uvec4"} %}
 {% macro declare(view, chunk_bytes, qualifier) %}
 {% for part in range(buffer.parts) %}
-layout(binding = {{ buffer.first_binding + part }}) restrict {{ qualifier if qualified else "" }} buffer Block_{{ view }}_{{ part }} {
+layout(binding = {{ buffer.first_binding + part }})
+restrict {{ qualifier if qualified else "" }} buffer Block_{{ view }}_{{ part }} {
     {{ chunk_types[chunk_bytes] }} {{ view }}_{{ part }}[];
 };
 {% endfor %}
@@ -18,7 +19,9 @@ layout(binding = {{ buffer.first_binding + part }}) restrict {{ qualifier if qua
 {% else %}
     const int PER_PART = {{ part_bytes // chunk_bytes }};
 {% for part in range(buffer.parts) %}
-    if (inside && index / PER_PART == {{ part }}) {{ statement.format(view ~ "_" ~ part ~ "[index % PER_PART]") }};
+    if (inside && index / PER_PART == {{ part }}) {
+        {{ statement.format(view ~ "_" ~ part ~ "[index % PER_PART]") }};
+    }
 {% endfor %}
 {% endif %}
 {% endmacro %}

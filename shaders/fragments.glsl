@@ -6,21 +6,25 @@ const int FRAGMENT_DEPTH = FRAGMENT.z / SLICE_FRAGMENTS;
 #define HALF {{ matrix_type }}
 #define FRAGMENT_A coopmat<HALF, gl_ScopeSubgroup, FRAGMENT.x, FRAGMENT_DEPTH, gl_MatrixUseA>
 #define FRAGMENT_B coopmat<HALF, gl_ScopeSubgroup, FRAGMENT_DEPTH, FRAGMENT.y, gl_MatrixUseB>
-#define FRAGMENT_SUM coopmat<float, gl_ScopeSubgroup, FRAGMENT.x, FRAGMENT.y, gl_MatrixUseAccumulator>
+#define FRAGMENT_SUM \
+    coopmat<float, gl_ScopeSubgroup, FRAGMENT.x, FRAGMENT.y, gl_MatrixUseAccumulator>
 
 {% if engine.parts == 1 %}
 HALF element(uvec4 words, int lane) { return unpackFloat2x16(words[lane / 2])[lane % 2]; }
 
 HALF take_part(float value) { return HALF(value); }
 {% else %}
-HALF element(uvec4 words, int lane) { return uintBitsToBFloat16EXT(unpack16(words[lane / 2])[lane % 2]); }
+HALF element(uvec4 words, int lane) {
+    return uintBitsToBFloat16EXT(unpack16(words[lane / 2])[lane % 2]);
+}
 
 // Leaves the rounding error in `value`. A conversion may truncate, and adding to the bits would
 // carry out of a NaN whose bits are all set.
 HALF take_part(inout float value) {
     const float ABOUT_HALF_AN_ULP_MORE = 1.00276;
+    const uint BFLOAT16_BITS = 0xFFFF0000u;
     uint rounded = floatBitsToUint(value * ABOUT_HALF_AN_ULP_MORE);
-    value -= uintBitsToFloat(rounded & 0xFFFF0000u);
+    value -= uintBitsToFloat(rounded & BFLOAT16_BITS);
     return uintBitsToBFloat16EXT(unpack16(rounded).y);
 }
 
@@ -33,7 +37,11 @@ spirv_instruction(set = "GLSL.std.450", id = 80) float number_max(float a, float
 struct Slice{{ side }} { FRAGMENT_{{ side }} fragments[SLICE_FRAGMENTS][PARTS]; };
 
 // A thread's share of a slice: the row and the vector along K of each of its vectors.
-const ivec2 SHARE_{{ side }}[] = { {{ share.vectors | map("string") | map("replace", "(", "ivec2(") | join(", ") }} };
+const ivec2 SHARE_{{ side }}[] = {
+{% for vector in share.vectors %}
+    ivec2{{ vector }},
+{% endfor %}
+};
 const int VECTORS_{{ side }} = SHARE_{{ side }}.length();
 
 ivec2 slot_{{ side }}(int v) {
@@ -50,7 +58,8 @@ Slice{{ side }} slice_{{ side }}(HALF halves[VECTORS_{{ side }}][PARTS][LANES]) 
         int first_lane = f * (LANES / SLICE_FRAGMENTS);
         [[unroll]] for (int part = 0; part < PARTS; part++) {
 {% for vector, lane in share.elements %}
-            slice.fragments[f][part][{{ loop.index0 }}] = halves[{{ vector }}][part][first_lane + {{ lane }}];
+            slice.fragments[f][part][{{ loop.index0 }}] =
+                halves[{{ vector }}][part][first_lane + {{ lane }}];
 {% endfor %}
         }
     }
@@ -60,7 +69,9 @@ Slice{{ side }} slice_{{ side }}(HALF halves[VECTORS_{{ side }}][PARTS][LANES]) 
 {% endfor %}
 void split(float values[LANES], out HALF halves[PARTS][LANES]) {
     [[unroll]] for (int lane = 0; lane < LANES; lane++) {
-        [[unroll]] for (int part = 0; part < PARTS; part++) halves[part][lane] = take_part(values[lane]);
+        [[unroll]] for (int part = 0; part < PARTS; part++) {
+            halves[part][lane] = take_part(values[lane]);
+        }
     }
 }
 
@@ -77,8 +88,11 @@ void multiply_add(SliceA a, SliceB b, inout FRAGMENT_SUM total) {
         sum = coopMatMulAdd(a.fragments[f][0], b.fragments[f][1], sum);
     }
     // The low part of an infinity is NaN, and the high parts alone then have the answer.
-    [[unroll]] for (int e = 0; e < sum.length(); e++) sum[e] = number_max(sum[e], -3e38);
-    [[unroll]] for (int f = 0; f < SLICE_FRAGMENTS; f++) sum = coopMatMulAdd(a.fragments[f][0], b.fragments[f][0], sum);
+    const float FINITE_FLOOR = -3e38;
+    [[unroll]] for (int e = 0; e < sum.length(); e++) sum[e] = number_max(sum[e], FINITE_FLOOR);
+    [[unroll]] for (int f = 0; f < SLICE_FRAGMENTS; f++) {
+        sum = coopMatMulAdd(a.fragments[f][0], b.fragments[f][0], sum);
+    }
     // Matrix units truncate as they add, which would bias a long sum towards zero.
     total = total + sum;
 {% endif %}
@@ -112,11 +126,15 @@ Slice{{ side }} fill_{{ name }}(int item, int first_row, int slice, Fetched_{{ n
         ivec2 place = place_{{ name }}(first_row, v);
 {% if operand.moves_halves %}
         [[unroll]] for (int part = 0; part < PARTS; part++) {
-            uvec4 words = load_{{ name }}(item, place.x, slice, place.y, part, fetched.words[v][part]);
-            [[unroll]] for (int lane = 0; lane < LANES; lane++) halves[v][part][lane] = element(words, lane);
+            uvec4 words = load_{{ name }}(
+                item, place.x, slice, place.y, part, fetched.words[v][part]);
+            [[unroll]] for (int lane = 0; lane < LANES; lane++) {
+                halves[v][part][lane] = element(words, lane);
+            }
         }
 {% else %}
-        float values[LANES] = load_{{ name }}(item, place.x, slice, place.y, 0, fetched.words[v][0]);
+        float values[LANES] = load_{{ name }}(
+            item, place.x, slice, place.y, 0, fetched.words[v][0]);
 {% if operand.may_overflow %}
         [[unroll]] for (int lane = 0; lane < LANES; lane++) check_half(values[lane], true);
 {% endif %}

@@ -9,7 +9,8 @@ bool arrives_last(int result, int workgroups) {
     const int STORAGE = gl_StorageSemanticsBuffer | gl_StorageSemanticsShared;
     controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, STORAGE, gl_SemanticsAcquireRelease);
     if (THREAD == 0) {
-        int earlier = atomicAdd(arrivals[result], 1, gl_ScopeDevice, STORAGE, gl_SemanticsAcquireRelease);
+        int earlier = atomicAdd(
+            arrivals[result], 1, gl_ScopeDevice, STORAGE, gl_SemanticsAcquireRelease);
         is_last = earlier == workgroups - 1;
         if (is_last) arrivals[result] = 0;
     }

@@ -210,9 +210,11 @@ float op_pow(float base, float exponent) {
 // The significand is multiplied by only those bits of 2 / pi that matter at its exponent.
 vec2 reduced_huge_angle(float x) {
     const uint TWO_OVER_PI[8] = {
-        0u, 0xA2F9836Eu, 0x4E441529u, 0xFC2757D1u, 0xF534DDC0u, 0xDB629599u, 0x3C439041u, 0xFE5163ABu};
+        0u, 0xA2F9836Eu, 0x4E441529u, 0xFC2757D1u,
+        0xF534DDC0u, 0xDB629599u, 0x3C439041u, 0xFE5163ABu};
+    const float TWO_TO_THE_24 = 16777216.0;
     int exponent;
-    uint significand = uint(frexp(abs(x), exponent) * 16777216.0);
+    uint significand = uint(frexp(abs(x), exponent) * TWO_TO_THE_24);
     int first = clamp(exponent + 6, 0, 134), shift = first % 32;  // the bit that is worth 2 turns
     uint carry = 0u, words[3];
     [[unroll]] for (int i = 2; i >= 0; i--) {
@@ -233,9 +235,11 @@ vec2 reduced_huge_angle(float x) {
 float shifted_sine(float x, int quarter_turns) {
     // A quarter turn in parts so short that their products with up to 2^16 are exact.
     const float PARTS[5] = {
-        1.5703125, 0.000484466552734375, -6.407499313354492e-07, 9.89530235528946e-10, 2.56334415e-12};
+        1.5703125, 0.000484466552734375, -6.407499313354492e-07,
+        9.89530235528946e-10, 2.56334415e-12};
     float turns = roundEven(x * (2.0 / PI));
-    float coarse = roundEven(turns / 65536.0) * 65536.0;
+    const float EXACT_TURNS = 65536.0;
+    float coarse = roundEven(turns / EXACT_TURNS) * EXACT_TURNS;
     precise float rest = x;
     [[unroll]] for (int i = 0; i < PARTS.length(); i++) {
         rest = rest - coarse * PARTS[i];
@@ -248,7 +252,8 @@ float shifted_sine(float x, int quarter_turns) {
     bool cosine = (quadrant & 1) != 0;
     float series = 1.0;
     [[unroll]] for (int n = 12; n >= 2; n -= 2) {
-        series = 1.0 - series * angle * angle * (cosine ? 1.0 / (n * (n - 1)) : 1.0 / (n * (n + 1)));
+        series = 1.0 - series * angle * angle
+            * (cosine ? 1.0 / (n * (n - 1)) : 1.0 / (n * (n + 1)));
     }
     float value = cosine ? series : series * angle;
     if (op_isnan(x) || op_isinf(x)) return NAN;

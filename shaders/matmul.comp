@@ -44,7 +44,9 @@ T[LANES] staged_totals(ivec2 slot) {
     T totals[LANES] = zeros();
     [[unroll]] for (int layer = 0; layer < TEAMS.z; layer++) {
         int start = (layer * BAND_ROWS + slot.x) * RESULT_STRIDE + slot.y * (LANES / 4);
-        [[unroll]] for (int quad = 0; quad < LANES / 4; quad++) add_words(totals, quad, staged[start + quad]);
+        [[unroll]] for (int quad = 0; quad < LANES / 4; quad++) {
+            add_words(totals, quad, staged[start + quad]);
+        }
     }
     return totals;
 }
@@ -52,7 +54,9 @@ T[LANES] staged_totals(ivec2 slot) {
 // The row in its band and the vector of the results that a thread finishes.
 ivec2 result_slot(int i) {
     int row = i * (THREADS / RESULT_VECTORS) + quotient(THREAD, RESULT_VECTORS);
-    return ivec2(BAND_SLOTS % THREADS == 0 ? row : min(row, BAND_ROWS - 1), remainder(THREAD, RESULT_VECTORS));
+    return ivec2(
+        BAND_SLOTS % THREADS == 0 ? row : min(row, BAND_ROWS - 1),
+        remainder(THREAD, RESULT_VECTORS));
 }
 
 bool has_result(int i) { return BAND_SLOTS % THREADS == 0 || i * THREADS + THREAD < BAND_SLOTS; }
@@ -81,13 +85,16 @@ void finish(int item, ivec2 corner, int pass, int i, T totals[LANES]) {
 
 int partial_index(int group, int pass, int i, int quad) {
     ivec2 slot = result_slot(i);
-    return ((group * (LANES / 4) + quad) * TILE.x + pass * BAND_ROWS + slot.x) * RESULT_VECTORS + slot.y;
+    return ((group * (LANES / 4) + quad) * TILE.x + pass * BAND_ROWS + slot.x) * RESULT_VECTORS
+        + slot.y;
 }
 
 void store_partial(int pass, int i, T totals[LANES]) {
     [[unroll]] for (int quad = 0; quad < LANES / 4; quad++) {
         uvec4 words;
-        [[unroll]] for (int j = 0; j < 4; j++) words[j] = to_bits_{{ type }}32(totals[quad * 4 + j]);
+        [[unroll]] for (int j = 0; j < 4; j++) {
+            words[j] = to_bits_{{ type }}32(totals[quad * 4 + j]);
+        }
         if (has_result(i)) partials[partial_index(GROUP, pass, i, quad)] = words;
     }
 }
@@ -101,7 +108,8 @@ void join_splits(int tile, int item, ivec2 corner) {
             totals[i] = zeros();
             [[unroll]] for (int split = 0; split < SPLITS; split++) {
                 [[unroll]] for (int quad = 0; quad < LANES / 4; quad++) {
-                    add_words(totals[i], quad, partials[partial_index(tile * SPLITS + split, pass, i, quad)]);
+                    add_words(totals[i], quad,
+                              partials[partial_index(tile * SPLITS + split, pass, i, quad)]);
                 }
             }
         }
@@ -127,7 +135,8 @@ void run() {
     // A small tile has registers to spare for the epilogue's operands from the start.
     const bool EARLY = SPLITS == 1 && RESULTS * PASSES <= 4;
     if (EARLY) prefetch_epilogue(item, corner, 0);
-    multiply_steps(item, corner, team, quotient(split * STEPS, SPLITS), quotient((split + 1) * STEPS, SPLITS));
+    multiply_steps(
+        item, corner, team, quotient(split * STEPS, SPLITS), quotient((split + 1) * STEPS, SPLITS));
 
     [[unroll]] for (int pass = 0; pass < PASSES; pass++) {
         if (pass > 0) barrier();

@@ -41,27 +41,37 @@ ivec2 slot_{{ name }}(int i) {
 
 // Rows past the end repeat the last one, and their results are never stored.
 int row_{{ name }}(ivec2 corner, ivec2 slot) {
-    return min({{ "corner.x + slot.x, ROWS" if name == "a" else "corner.y + column_of(slot.x), COLUMNS" }} - 1);
+{% if name == "a" %}
+    return min(corner.x + slot.x, ROWS - 1);
+{% else %}
+    return min(corner.y + column_of(slot.x), COLUMNS - 1);
+{% endif %}
 }
 
 void fetch_{{ name }}(int item, ivec2 corner, int step) {
     [[unroll]] for (int i = 0; i < {{ loads }}; i++) {
         ivec2 slot = slot_{{ name }}(i);
-        fetched_{{ name }}[i] = prefetch_load_{{ name }}(item, row_{{ name }}(corner, slot), step, slot.y, 0);
+        fetched_{{ name }}[i] = prefetch_load_{{ name }}(
+            item, row_{{ name }}(corner, slot), step, slot.y, 0);
     }
 }
 
 void stage_{{ name }}(int item, ivec2 corner, int step, int start) {
     [[unroll]] for (int i = 0; i < {{ loads }}; i++) {
         ivec2 slot = slot_{{ name }}(i);
-        T values[LANES] = load_{{ name }}(item, row_{{ name }}(corner, slot), step, slot.y, 0, fetched_{{ name }}[i]);
-        if (i * THREADS + THREAD < {{ slots }}) stage_vector(start + slot.x * OPERAND_STRIDE + slot.y, values);
+        T values[LANES] = load_{{ name }}(
+            item, row_{{ name }}(corner, slot), step, slot.y, 0, fetched_{{ name }}[i]);
+        if (i * THREADS + THREAD < {{ slots }}) {
+            stage_vector(start + slot.x * OPERAND_STRIDE + slot.y, values);
+        }
     }
 }
 
 {% endfor %}
 void add_products(inout T sum, uvec4 a, uvec4 b) {
-    [[unroll]] for (int k = 0; k < 4; k++) sum += from_bits_{{ type }}32(a[k]) * from_bits_{{ type }}32(b[k]);
+    [[unroll]] for (int k = 0; k < 4; k++) {
+        sum += from_bits_{{ type }}32(a[k]) * from_bits_{{ type }}32(b[k]);
+    }
 }
 
 void multiply(ivec3 team, int a_start, int b_start) {
@@ -75,7 +85,9 @@ void multiply(ivec3 team, int a_start, int b_start) {
             [[unroll]] for (int column = 0; column < 4; column++) {
                 int row = column * QUADS + j * TEAMS.y + team.y;
                 uvec4 b = staged[b_start + row * OPERAND_STRIDE + vector];
-                [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) add_products(sums[i][j][column], a[i], b);
+                [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
+                    add_products(sums[i][j][column], a[i], b);
+                }
             }
         }
     }

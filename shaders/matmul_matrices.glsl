@@ -9,9 +9,13 @@ Fetched_a fetched_a[FRAGMENTS.z][FRAGMENTS.x];
 Fetched_b fetched_b[FRAGMENTS.z][FRAGMENTS.y];
 
 // The first row of A and of B in a team's i-th fragments.
-ivec2 first_rows(ivec2 corner, ivec3 team, int i) { return corner + (i * TEAMS.xy + team.xy) * FRAGMENT.xy; }
+ivec2 first_rows(ivec2 corner, ivec3 team, int i) {
+    return corner + (i * TEAMS.xy + team.xy) * FRAGMENT.xy;
+}
 
-int slice_of(ivec3 team, int step, int held) { return (step * TEAMS.z + team.z) * FRAGMENTS.z + held; }
+int slice_of(ivec3 team, int step, int held) {
+    return (step * TEAMS.z + team.z) * FRAGMENTS.z + held;
+}
 
 void fetch_slice(int item, ivec2 corner, ivec3 team, int step, int held) {
     int slice = slice_of(team, step, held);
@@ -39,7 +43,9 @@ void multiply_steps(int item, ivec2 corner, ivec3 team, int first, int end) {
     [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
         [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) sums[i][j] = FRAGMENT_SUM(0.0);
     }
-    [[unroll]] for (int held = 0; held < FRAGMENTS.z; held++) fetch_slice(item, corner, team, first, held);
+    [[unroll]] for (int held = 0; held < FRAGMENTS.z; held++) {
+        fetch_slice(item, corner, team, first, held);
+    }
 {% if refetches %}
     [[dont_unroll]] for (int step = first; step < end - 1; step++) {
         [[unroll]] for (int held = 0; held < FRAGMENTS.z; held++) {

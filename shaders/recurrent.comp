@@ -77,7 +77,8 @@ void finish{{ loop.index0 }}(int step, int local_item, int unit, int first_part)
     int item = first_item + local_item;
     T state[VECTORS][1], products[GATES][1];
 {% for vector in range(vectors) %}
-    state[{{ vector }}][0] = state_at(step{{ " - 1" if vector not in fresh }}, item, {{ vector }}, unit);
+    state[{{ vector }}][0] = state_at(
+        step{{ " - 1" if vector not in fresh }}, item, {{ vector }}, unit);
 {% endfor %}
     [[unroll]] for (int gate = 0; gate < GATES; gate++) products[gate][0] = T(0);
     for (int worker = 0; worker < WORKERS; worker++) {
@@ -123,7 +124,9 @@ void run() {
     int end = min((turn + 1) * TURN_STAGES, STEPS * PHASES);
     for (int stage = turn * TURN_STAGES; stage < end; stage++) {
 {% for phase in node.phases %}
-        if (remainder(stage, PHASES) == {{ loop.index0 }}) phase{{ loop.index0 }}(quotient(stage, PHASES));
+        if (remainder(stage, PHASES) == {{ loop.index0 }}) {
+            phase{{ loop.index0 }}(quotient(stage, PHASES));
+        }
 {% endfor %}
         groupMemoryBarrier();
         barrier();

@@ -18,6 +18,7 @@ const int COLUMN_OF[PIXELS.x][TAPS.x] = {
 {% endfor %}
 };
 #define T {{ type }}
+#define REPEAT [[{{ "unroll" if unroll else "dont_unroll" }}]]
 
 {{ functions }}
 T combine(T a, T b) { return {{ combine }}; }
@@ -52,7 +53,9 @@ shared T exchanged[WORKERS][PIXELS.x][LANES][ITEMS];
 // Afterwards worker x has the total of pixel x, as its first.
 void exchange(int worker, int item) {
     [[unroll]] for (int x = 0; x < PIXELS.x; x++) {
-        [[unroll]] for (int lane = 0; lane < LANES; lane++) exchanged[worker][x][lane][item] = totals[0][x][lane];
+        [[unroll]] for (int lane = 0; lane < LANES; lane++) {
+            exchanged[worker][x][lane][item] = totals[0][x][lane];
+        }
     }
     barrier();
     if (worker >= PIXELS.x) return;
@@ -80,21 +83,26 @@ void run() {
     Words_store words[PIXELS.y][PIXELS.x];
     [[unroll]] for (int y = 0; y < PIXELS.y; y++) {
         [[unroll]] for (int x = 0; x < PIXELS.x; x++) {
-            words[y][x] = prefetch_store(block, vector, y, WORKERS > 1 ? min(worker, PIXELS.x - 1) : x);
+            words[y][x] = prefetch_store(
+                block, vector, y, WORKERS > 1 ? min(worker, PIXELS.x - 1) : x);
             [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[y][x][lane] = {{ identity }};
         }
     }
     for (int plane = 0; plane < TAPS.z; plane++) {
-        [[{{ "unroll" if unroll else "dont_unroll" }}]] for (int line = 0; line < LINES; line += WORKERS) {
+        REPEAT for (int line = 0; line < LINES; line += WORKERS) {
             add_line(block, vector, plane, line + (WORKERS > 1 ? worker : 0));
         }
     }
 {% if blocking.workers > 1 %}
     exchange(worker, remainder(THREAD, ITEMS));
-    if (item == clamped && worker < PIXELS.x) store(block, vector, 0, worker, totals[0][0], words[0][0]);
+    if (item == clamped && worker < PIXELS.x) {
+        store(block, vector, 0, worker, totals[0][0], words[0][0]);
+    }
 {% else %}
     [[unroll]] for (int y = 0; y < PIXELS.y; y++) {
-        [[unroll]] for (int x = 0; x < PIXELS.x; x++) store(block, vector, y, x, totals[y][x], words[y][x]);
+        [[unroll]] for (int x = 0; x < PIXELS.x; x++) {
+            store(block, vector, y, x, totals[y][x], words[y][x]);
+        }
     }
 {% endif %}
 }
