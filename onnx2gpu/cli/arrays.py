@@ -10,6 +10,7 @@ from urllib.parse import quote
 import numpy as np
 
 from onnx2gpu.files import atomic_write, read_file
+from onnx2gpu.model.elements import widened
 from onnx2gpu_runtime.errors import InputError
 from onnx2gpu_runtime.plan import Array
 
@@ -115,6 +116,4 @@ def _member(name: str) -> str:
 
 def _portable(array: Array) -> Array:
     """Widen bfloat16 and the other types that .npy files cannot name."""
-    if array.dtype.type.__module__ == "numpy":
-        return array
-    return array.astype(np.float32 if "float" in array.dtype.name else np.int8)
+    return array if array.dtype.type.__module__ == "numpy" else widened(array)

@@ -10,6 +10,7 @@ from onnx2gpu.cli.arrays import Source, flatten, read_feed
 from onnx2gpu.cli.text import shape_text
 from onnx2gpu.limits import MAX_ELEMENTS, MAX_RANK, check_limit
 from onnx2gpu.model import Port
+from onnx2gpu.model.elements import is_any_float
 from onnx2gpu_runtime.errors import InputError
 
 OPEN_LENGTH = 64
@@ -60,7 +61,7 @@ def _usual_shape(port: Port, lengths: Mapping[Any, int]) -> list[int]:
 def _made_up(port: Port, shape: Sequence[int], generator: np.random.Generator) -> Any:
     check_limit(len(shape), MAX_RANK, f"the rank of {port.name!r}")
     check_limit(math.prod(n or 1 for n in shape), MAX_ELEMENTS, f"the size of {port.name!r}")
-    if "float" in port.dtype.name:
+    if is_any_float(port.dtype):
         array = generator.random(shape, np.float32).astype(port.dtype, copy=False)
     else:  # One is a valid token, index, length and mask.
         array = np.ones(shape, port.dtype)

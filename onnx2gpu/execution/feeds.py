@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx2gpu.limits import MAX_RANK
 from onnx2gpu.model import Dimension, Model, Port
-from onnx2gpu.model.elements import is_four_bit
+from onnx2gpu.model.elements import is_any_float, is_four_bit, widened
 from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.errors import InputError
 from onnx2gpu_runtime.plan import Array
@@ -104,10 +104,6 @@ def _as_array(port: Port, value: Any) -> Array:
     return array
 
 
-def _is_float(dtype: np.dtype[Any]) -> bool:
-    return "float" in dtype.name
-
-
 def _cast(port: Port, array: Array) -> Array:
     """Cast an array. Floats may round, and every other value must stay as it is."""
     dtype, given = port.dtype, array.dtype.name
@@ -115,10 +111,10 @@ def _cast(port: Port, array: Array) -> Array:
         return np.empty(array.shape, dtype)
     if array.dtype.kind == "V":
         # Not every pair of the narrow types has a cast of its own.
-        array = array.astype(np.float32 if _is_float(array.dtype) else np.int8)
+        array = widened(array)
 
-    if not _is_float(dtype):
-        if _is_float(array.dtype):
+    if not is_any_float(dtype):
+        if is_any_float(array.dtype):
             raise _refusal(port, f"got {given}: round and cast it yourself if that is meant")
         if dtype.kind == "b":
             low, high = 0, 1
@@ -133,7 +129,7 @@ def _cast(port: Port, array: Array) -> Array:
 
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
-        if _is_float(array.dtype):
+        if is_any_float(array.dtype):
             changed, problem = np.isinf(result) & np.isfinite(array), "is out of range"
         else:
             changed = np.isinf(result) | (result.astype(array.dtype) != array)

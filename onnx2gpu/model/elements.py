@@ -33,6 +33,16 @@ def is_four_bit(dtype: np.dtype[Any]) -> bool:
     return dtype.name in ("int4", "uint4")
 
 
+def is_any_float(dtype: np.dtype[Any]) -> bool:
+    """Also those that a caller may feed and no model may use, such as the 8-bit ones."""
+    return "float" in dtype.name
+
+
+def widened(array: Array) -> Array:
+    """The same values in one of NumPy's own types, for an array of a narrow one that it lacks."""
+    return array.astype(np.float32 if is_any_float(array.dtype) else np.int8)
+
+
 def byte_count(dtype: np.dtype[Any], shape: tuple[int, ...], what: str) -> int:
     """Return the size of a constant, if an array can have the shape that a file claims."""
     check_limit(len(shape), MAX_RANK, f"the rank of {what}")

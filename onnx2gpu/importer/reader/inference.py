@@ -11,7 +11,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper, shape_inference
 
 from onnx2gpu.importer.reader.schemas import Schema, domain_name
-from onnx2gpu.importer.reader.tensors import ELEMENT_CODES
+from onnx2gpu.importer.reader.tensors import DTYPES_BY_CODE, ELEMENT_CODES
 from onnx2gpu.importer.reader.text import NATIVE_ERRORS
 from onnx2gpu.limits import MAX_ELEMENTS, MAX_RANK
 from onnx2gpu.model import Body, Initializer, Node
@@ -59,8 +59,7 @@ class Types:
         """No copies of a value, along a new first axis. Lengths that are not known become 0."""
         is_complete = declared.tensor_type.elem_type and declared.tensor_type.HasField("shape")
         found = (declared if is_complete else self.of(name)).tensor_type
-        dtypes = (dtype for dtype, code in ELEMENT_CODES.items() if code == found.elem_type)
-        dtype = next(dtypes, None)
+        dtype = DTYPES_BY_CODE.get(found.elem_type)
         shape = (0, *(max(dimension.dim_value, 0) for dimension in found.shape.dim))
         if dtype is None or len(shape) > MAX_RANK or math.prod(filter(None, shape)) > MAX_ELEMENTS:
             return None

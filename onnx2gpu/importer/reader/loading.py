@@ -13,7 +13,7 @@ from onnx2gpu.importer.reader.graphs import GraphReader
 from onnx2gpu.importer.reader.order import ordered, pruned, subgraphs
 from onnx2gpu.importer.reader.schemas import check_node, find_schema, opset_versions
 from onnx2gpu.importer.reader.tensors import Tensors, UnsupportedTypeError, read_port
-from onnx2gpu.importer.reader.text import NATIVE_ERRORS, printable, text
+from onnx2gpu.importer.reader.text import NATIVE_ERRORS, one_line, text
 from onnx2gpu.importer.reader.wire import parse_without_weights
 from onnx2gpu.model import Metadata, Model, Port
 from onnx2gpu.model.formats import HEAD_LENGTH, refuse_lookalike
@@ -127,7 +127,7 @@ def _upgraded(proto: ModelProto, opset: int, changed: set[str]) -> GraphProto:
     except NATIVE_ERRORS as error:
         raise UnsupportedError(
             f"cannot bring {', '.join(sorted(changed))} from opset {opset} to {_OLDEST_OPSET}, "
-            f"the oldest supported: {printable(error)}"
+            f"the oldest supported: {one_line(error)}"
         ) from error
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from onnx2gpu.importer.reader.text import printable
+from onnx2gpu.importer.reader.text import one_line
 from onnx2gpu_runtime.errors import UnsupportedError
 
 _NAMES_SHOWN = 5
@@ -14,7 +14,7 @@ class Refusals:
 
     def add(self, need: str, name: str, values: Iterable[str]) -> None:
         """Record that `values`, of the node or tensor `name`, cannot be had without `need`."""
-        self._entries.append((printable(need), name, tuple(values)))
+        self._entries.append((one_line(need), name, tuple(values)))
 
     def raise_if_needed(self, live: set[str]) -> None:
         names_by_need: dict[str, dict[str, None]] = {}

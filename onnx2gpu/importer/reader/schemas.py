@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TypeProto, defs
 
-from onnx2gpu.importer.reader.text import NATIVE_ERRORS, printable, text
+from onnx2gpu.importer.reader.text import NATIVE_ERRORS, one_line, text
 from onnx2gpu_runtime.errors import ModelError
 
 _NEWEST_CONCEIVABLE_OPSET = 1 << 30
@@ -41,7 +41,7 @@ def node_name(node: NodeProto) -> str:
 
 
 def described(node: NodeProto) -> str:
-    return f"{printable(operator_name(node))} node {node_name(node)!r}"
+    return f"{one_line(operator_name(node))} node {node_name(node)!r}"
 
 
 def opset_versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:

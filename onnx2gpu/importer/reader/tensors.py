@@ -22,7 +22,7 @@ from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 ELEMENT_CODES = {
     dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in map(dtype_named, TYPE_NAMES)
 }
-_DTYPES_BY_CODE = {int(code): dtype for dtype, code in ELEMENT_CODES.items()}
+DTYPES_BY_CODE = {int(code): dtype for dtype, code in ELEMENT_CODES.items()}
 _FIELD_TYPES = {
     "float_data": np.float32,
     "double_data": np.float64,
@@ -37,8 +37,8 @@ class UnsupportedTypeError(UnsupportedError):
 
 
 def element_type(code: int, what: str) -> np.dtype[Any]:
-    if code in _DTYPES_BY_CODE:
-        return _DTYPES_BY_CODE[code]
+    if code in DTYPES_BY_CODE:
+        return DTYPES_BY_CODE[code]
     if code <= TensorProto.UNDEFINED:
         raise ModelError(f"{what} has no element type")
     names = {number: name.lower() for name, number in TensorProto.DataType.items()}

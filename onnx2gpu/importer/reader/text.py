@@ -9,6 +9,6 @@ def text(value: str | bytes) -> str:
     return value if isinstance(value, str) else value.decode(errors="backslashreplace")
 
 
-def printable(value: object) -> str:
+def one_line(value: object) -> str:
     """Return one line with no control characters."""
     return repr(" ".join(str(value).split()))[1:-1]

@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from onnx2gpu.importer.reader.text import printable
+from onnx2gpu.importer.reader.text import one_line
 from onnx2gpu.limits import MAX_NESTING
 from onnx2gpu_runtime.errors import ModelError
 
@@ -36,7 +36,7 @@ def parse_without_weights(data: bytes) -> ModelProto:
         model.ParseFromString(_slimmed(memoryview(data), ModelProto, 0, len(data), depth=0))
     except DecodeError as error:
         raise ModelError(
-            f"this is not an ONNX model, or it is truncated or damaged ({printable(error)})"
+            f"this is not an ONNX model, or it is truncated or damaged ({one_line(error)})"
         ) from error
     return model
 

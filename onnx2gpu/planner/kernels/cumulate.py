@@ -5,6 +5,7 @@ from onnx2gpu.graph.sizes import ceil_div, hint
 from onnx2gpu.graph.tensor import Input, Tensor
 from onnx2gpu.planner.glsl.functions import Function
 from onnx2gpu.planner.job import Job
+from onnx2gpu.planner.kernels.threads import power_of_two_within
 from onnx2gpu.planner.positions import LANE, position_of, sweep, variable
 from onnx2gpu.planner.values import Provided, Value
 
@@ -74,4 +75,4 @@ def _sharing(job: Job, rows: int, columns: int, along_row: bool) -> tuple[int, i
         workers = min(max(wanted, 4 * SECTOR), columns, threads)
     else:
         workers = min(wanted, columns, threads // min(SECTOR, rows))
-    return threads, 1 << (workers.bit_length() - 1)
+    return threads, power_of_two_within(workers)

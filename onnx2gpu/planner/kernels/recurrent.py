@@ -13,6 +13,7 @@ from onnx2gpu.graph.sizes import Size, ceil_div, hint
 from onnx2gpu.graph.tensor import Input, Tensor
 from onnx2gpu.planner.glsl.functions import Function
 from onnx2gpu.planner.job import Job
+from onnx2gpu.planner.kernels.threads import power_of_two_within
 from onnx2gpu.planner.positions import LANE, below, variable
 from onnx2gpu.planner.values import Index, Provided, Value
 from onnx2gpu_runtime.errors import UnsupportedError
@@ -121,15 +122,15 @@ def _sharing(job: Job, node: Recurrence) -> Sharing:
     # Shared memory holds, for each item, the vector and each thread's part of the products.
     room = capabilities.shared_bytes // max(node.dtype.itemsize, 4)
     spread = directions * batch // capabilities.multiprocessors if is_resident else batch
-    items = _power_of_two(min(spread, MAX_ITEMS, room // (2 * LANES * columns)))
+    items = power_of_two_within(min(spread, MAX_ITEMS, room // (2 * LANES * columns)))
     spare = (room // items - LANES * columns) // gates
     if spare < 1:
         raise UnsupportedError(f"a hidden size of {units} exceeds this device's shared memory")
     wanted = 64 if capabilities.software else 1024 if is_resident else 256
-    threads = _power_of_two(min(wanted, capabilities.max_threads, spare, 2 * units * columns))
+    threads = power_of_two_within(min(wanted, capabilities.max_threads, spare, 2 * units * columns))
 
     if is_resident:
-        workers = _power_of_two(min(max(threads // units, 8), columns, threads))
+        workers = power_of_two_within(min(max(threads // units, 8), columns, threads))
         passes = ceil_div(units, threads // workers)
         loops = ceil_div(items * units, threads) + passes * (ceil_div(columns, workers) + workers)
         budget = capabilities.max_loop_iterations
@@ -137,8 +138,3 @@ def _sharing(job: Job, node: Recurrence) -> Sharing:
         return Sharing(threads, workers, units, items, max(stages, 1))
     workers = min(8 if capabilities.software else 32, threads)
     return Sharing(threads, workers, threads // workers, items, stages=1)
-
-
-def _power_of_two(limit: int) -> int:
-    """The greatest within a limit, and at least 1."""
-    return 1 << (max(limit, 1).bit_length() - 1)

@@ -5,13 +5,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from onnx2gpu.graph.sizes import ceil_div
+from onnx2gpu.planner.kernels.threads import TYPICAL_SUBGROUP
 from onnx2gpu_runtime.capabilities import Capabilities
 
 BATCH = 4
 """Loads that a thread has in flight."""
 MAX_SPLITS = 1024
 MAX_WORKERS_WITHOUT_SUBGROUPS = 64
-SUBGROUP = 32
 RESIDENT_THREADS = 1536
 """On a multiprocessor."""
 
@@ -108,7 +108,8 @@ def cycles(problem: Problem, sharing: Sharing, cores: int, rates: Rates) -> floa
     revisits = problem.stages - 1 + problem.stores_rows
 
     width = 1 if problem.along_row else problem.lanes
-    neighbours = min(workers, SUBGROUP if problem.along_row else max(SUBGROUP // rows, 1))
+    most_neighbours = TYPICAL_SUBGROUP if problem.along_row else max(TYPICAL_SUBGROUP // rows, 1)
+    neighbours = min(workers, most_neighbours)
     shuffles, partners = math.log2(neighbours), workers // neighbours - 1
     exchange = shuffles * rates.shuffle + (partners > 0) * rates.barrier + partners * rates.partner
     waits = ceil_div(turns, BATCH) * rates.wait * (1 + revisits * rates.revisit)

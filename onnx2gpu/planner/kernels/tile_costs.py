@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2gpu.planner.engines import Engine
+from onnx2gpu.planner.kernels.threads import TYPICAL_SUBGROUP
 from onnx2gpu.planner.kernels.tiles import Tile, tiles
 from onnx2gpu_runtime.capabilities import Capabilities
 from onnx2gpu_runtime.plan import Array
 
 CANDIDATES = 48
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
-SUBGROUP = 32
 REGISTER_FILE, MAX_REGISTERS = 65_536, 255
 SHARED_VECTORS = 12_000
 """What a multiprocessor is taken to have."""
@@ -197,7 +197,7 @@ def cycles(problem: Problem, table: Array, splits: Array, cores: int, rates: Rat
     load = np.ceil(count * splits / cores)
     waves = np.ceil(load / np.floor(np.clip(resident, 1, 2048 / threads)))
 
-    own_work = (issuing + multiplying) * SUBGROUP / threads * rates.serial
+    own_work = (issuing + multiplying) * TYPICAL_SUBGROUP / threads * rates.serial
     own_results = np.ceil(results / engine.lanes / threads)
     latency = steps * (rates.step + own_work) + passes * rates.band + own_results * rates.result
     busy = _overlapped(rates, load * (steps * step + finish), waves * (latency + rates.wave))
