@@ -79,7 +79,7 @@ void main() {
 {% endif %}
     run();
 {% if status %}
-    report_overflow();
+    report_values();
 {% if capabilities.max_loop_iterations %}
     report_cut_loops();
 {% endif %}

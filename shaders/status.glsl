@@ -11,8 +11,16 @@ void check_half(float x, bool used) {
     overflowed = any(bvec2(overflowed, all(bvec3(used, abs(x) >= HALF_LIMIT, abs(x) < INFINITY))));
 }
 
-void report_overflow() {
+bool not_finite = false;
+
+float op_expect_finite(float x) {
+    not_finite = any(bvec2(not_finite, (floatBitsToUint(x) & 0x7F800000u) == 0x7F800000u));
+    return x;
+}
+
+void report_values() {
     if (overflowed) status[{{ words.OVERFLOW.value }}] = 1;
+    if (not_finite) status[{{ words.NOT_FINITE.value }}] = 1;
 }
 
 // A driver that caps loops lets none go round twice once the cap is reached.

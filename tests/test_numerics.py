@@ -8,7 +8,6 @@ from onnx import TensorProto
 
 import onnx2gpu
 from onnx2gpu.planner import engines
-from onnx2gpu_runtime.device import open_device
 from tests.oracle import (
     Example,
     check,
@@ -124,6 +123,16 @@ SPREADING = {
     "depthwise": lambda x: node("Conv", x, weights(12, 1, 3, 3), group=12, pads=[1] * 4),
     "grouped": lambda x: node("Conv", x, weights(8, 3, 3, 3), group=4),
     "transposed": lambda x: node("ConvTranspose", x, weights(12, 3, 3, 3), strides=[2, 2]),
+    "transposed-dilated": lambda x: node(
+        "ConvTranspose",
+        x,
+        weights(12, 2, 2, 3),
+        group=3,
+        strides=[3, 2],
+        dilations=[2, 2],
+        pads=[1, 0, 2, 5],
+        output_padding=[2, 1],
+    ),
     "product": lambda x: node("MatMul", x, weights(7, 9)),
     "average": lambda x: node("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4),
     "sum": lambda x: node("ReduceSum", x, [1]),
@@ -133,8 +142,6 @@ SPREADING = {
     ),
     "running-total": lambda x: node("CumSum", x, 2),
 }
-WITH_ZERO_WEIGHTS = {"grouped", "transposed"}
-"""These are filled up with zeros, which carry a NaN to its neighbours in the same item."""
 
 
 @configurations("fp32", "fp16")
@@ -148,13 +155,8 @@ def test_nan_and_infinity_reach_what_they_should(name, precision, monkeypatch):
     (want,) = onnx_runtime(example.model, example.feeds())
     got = run(SPREADING[name](x), precision)
     spoiled = ~np.isfinite(want)
-    assert np.isnan(got[np.isnan(want)]).all() and not np.isfinite(got[spoiled]).any()
-    clean = np.s_[1::2] if name in WITH_ZERO_WEIGHTS else ~spoiled
-    np.testing.assert_allclose(got[clean], want[clean], atol=0.05)
-    matrix = open_device().capabilities.matrix
-    splits_floats = precision is None and matrix and matrix.bfloat16  # and inf - inf is NaN
-    if name not in WITH_ZERO_WEIGHTS and not splits_floats:
-        np.testing.assert_array_equal(got[spoiled], want[spoiled])
+    np.testing.assert_allclose(got[~spoiled], want[~spoiled], atol=0.05)
+    np.testing.assert_array_equal(got[spoiled], want[spoiled])
 
 
 NAN_ROWS = np.array([[1, np.nan, 3] * 7, [1, 2, -np.inf] * 7, [np.inf, 0, 1] * 7], np.float32)

@@ -132,12 +132,15 @@ class Runner:
             raise UnsupportedError(
                 f"node {' or '.join(map(repr, nodes))} needs longer loops than this driver runs"
             ) from None
-        if not words[Status.OVERFLOW]:
+        if words[Status.OVERFLOW]:
+            self._segments.widen(nodes, segment.options)
+        elif words[Status.NOT_FINITE]:
+            self._segments.allow_for_non_finite()
+        else:
             raise InputError(
                 f"index {words[Status.INDEX]} is out of range for an axis of length "
                 f"{words[Status.LIMIT]}, in node {' or '.join(map(repr, nodes))}"
             ) from None
-        self._segments.widen(nodes, segment.options)
 
     def _run_on_host(self, node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
         operator, constant = operator_of(node), self._segments.constant

@@ -1,5 +1,6 @@
 """Finds the segment that fits the values at hand, and plans one if there is none."""
 
+import contextvars
 import itertools
 import logging
 import threading
@@ -12,6 +13,7 @@ from onnx2gpu.execution.segment import Prepared, Segment
 from onnx2gpu.execution.signature import Habits
 from onnx2gpu.execution.splitting import last_uses, trace_segment
 from onnx2gpu.execution.tuning import Tuner
+from onnx2gpu.graph.convolution import finite_inputs
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.importer.constants import initializer_tensor
 from onnx2gpu.importer.values import Value
@@ -62,6 +64,7 @@ class SegmentCache:
         """For each body that calls start from."""
         self._tuner = Tuner(device, self.weights) if tune else None
         self._habits = _declared_habits(model)
+        self._finite_inputs = True
         self._lock = threading.RLock()
 
     def kept(self) -> list[Segment]:
@@ -106,14 +109,33 @@ class SegmentCache:
             # If they were wide already, the cause lies elsewhere, and only float32 is sure to end.
             half = self.options.half and not wide <= failed.wide
             self.options = replace(self.options, half=half, wide=self.options.wide | wide)
-            for variants in list(self._places.values()):
-                variants.segments = []
+            self._drop_plans()
+
+    def allow_for_non_finite(self) -> None:
+        """From now on, do without the shortcuts that hold only for finite numbers."""
+        logger.info("A convolution met NaN or infinity: planning again without shortcuts")
+        with self._lock:
+            self._finite_inputs = False
+            self._drop_plans()
+
+    def _drop_plans(self) -> None:
+        for variants in list(self._places.values()):
+            variants.segments = []
 
     def _compile(self, place: Place, values: Mapping[str, Value], workspace: Workspace) -> Prepared:
         (body, start, *_), variants = place, self._places[place]
         is_main = body in self._host_outputs and body is not TO_HOST
-        trace = trace_segment(
-            body, start, self.last_uses(body), values, self.constant, self._habits, variants.pinned
+        context = contextvars.copy_context()
+        context.run(finite_inputs.set, self._finite_inputs)
+        trace = context.run(
+            trace_segment,
+            body,
+            start,
+            self.last_uses(body),
+            values,
+            self.constant,
+            self._habits,
+            variants.pinned,
         )
         variants.pinned = trace.signature.pinned
         guard_volume = is_main or len(variants.segments) < MAX_SIZED_VARIANTS

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from onnx2gpu.graph.contraction import Packed, contract, rereads
+from onnx2gpu.graph.dtypes import FLOAT64, is_integer
 from onnx2gpu.graph.movement import (
     Position,
     concat,
@@ -20,7 +22,7 @@ from onnx2gpu.graph.movement import (
 )
 from onnx2gpu.graph.reduction import Combiner, identity, reduce
 from onnx2gpu.graph.sizes import Shape, Size, ceil_div, product
-from onnx2gpu.graph.tensor import Constant, Tensor, dimensions, full
+from onnx2gpu.graph.tensor import Constant, Tensor, apply, dimensions, full
 from onnx2gpu_runtime.errors import ModelError
 
 CHANNEL_VECTOR = 8
@@ -30,6 +32,10 @@ MIN_GROUP_WIDTH = 16
 MAX_WINDOW_WIDTH = 16
 """The window kernel keeps a row of weights in registers."""
 MAX_WINDOW_TAPS = 1024
+
+finite_inputs: ContextVar[bool] = ContextVar("finite_inputs", default=True)
+"""Whether weights may be filled up with zeros, which would spread NaN and infinity to results
+that they do not belong to. Such results are watched, so that the call can be done again without."""
 
 
 @dataclass(frozen=True)
@@ -112,9 +118,19 @@ def convolve(x: Tensor, weights: Tensor, geometry: Geometry, groups: int) -> Ten
         if copies > 1:
             x = reindex(x, replaced(x.shape, 1, outputs), lambda p: replaced(p, 1, p[1] // copies))
         return pool("add", x, geometry, reshape(weights, [outputs, *geometry.kernel]))
-    if groups > 1 and isinstance(weights, Constant):
-        weights, groups = _merge_groups(weights, groups)
+    if groups > 1 and isinstance(weights, Constant) and _may_add_zeros(x):
+        merged, fewer = _merge_groups(weights, groups)
+        if fewer < groups:
+            return _watched(_convolve_as_product(x, merged, geometry, fewer))
     return _convolve_as_product(x, weights, geometry, groups)
+
+
+def _may_add_zeros(x: Tensor) -> bool:
+    return is_integer(x.dtype) or (x.dtype != FLOAT64 and finite_inputs.get())
+
+
+def _watched(x: Tensor) -> Tensor:
+    return x if is_integer(x.dtype) else apply("expect_finite", x)
 
 
 def _merge_groups(weights: Tensor, groups: int) -> tuple[Tensor, int]:
@@ -174,6 +190,10 @@ def convolve_transposed(x: Tensor, weights: Tensor, geometry: Geometry, groups: 
             f"do not fit an input of {list(x.shape)}"
         )
     rank, strides = len(geometry.kernel), geometry.strides
+    whole_phases = zip(geometry.kernel, geometry.spans, strides, strict=True)
+    adds_zeros = any(span != taps or taps % stride for taps, span, stride in whole_phases)
+    if adds_zeros and not _may_add_zeros(x):
+        return _convolve_spread_input(x, weights, geometry, groups)
     filters = _phase_filters(weights, geometry, groups)
     taps = [int(length) for length in filters.shape[2:]]
     axes = zip(x.shape[2:], strides, geometry.spans, geometry.before, geometry.after, strict=True)
@@ -184,6 +204,7 @@ def convolve_transposed(x: Tensor, weights: Tensor, geometry: Geometry, groups: 
     before = [t - 1 - f for t, f in zip(taps, first, strict=True)]
     after = [end - n for end, n in zip(ends, x.shape[2:], strict=True)]
     phases = convolve(x, filters, Geometry(taps, [1] * rank, [1] * rank, before, after), groups)
+    phases = _watched(phases) if adds_zeros else phases
 
     batch, _, *coarse = phases.shape
     phases = reshape(phases, [batch, groups, *strides, width, *coarse])
@@ -196,6 +217,33 @@ def convolve_transposed(x: Tensor, weights: Tensor, geometry: Geometry, groups: 
     return result
 
 
+def _convolve_spread_input(x: Tensor, weights: Tensor, geometry: Geometry, groups: int) -> Tensor:
+    """The transposed convolution with zeros between the inputs, which wastes most products."""
+    for axis, stride in enumerate(geometry.strides, 2):
+        x = _spread(x, axis, stride)
+        taps = weights.shape[axis]
+        weights = narrow(weights, axis, taps - 1, taps, -1)
+    channels, width, *kernel = weights.shape
+    filters = move_axis(reshape(weights, [groups, channels // groups, width, *kernel]), 1, 2)
+    filters = reshape(filters, [groups * width, channels // groups, *kernel])
+    before, after = (
+        [span - 1 - amount for span, amount in zip(geometry.spans, side, strict=True)]
+        for side in (geometry.before, geometry.after)
+    )
+    forward = Geometry(geometry.kernel, [1] * len(kernel), geometry.dilations, before, after)
+    return convolve(x, filters, forward, groups)
+
+
+def _spread(x: Tensor, axis: int, step: int) -> Tensor:
+    """Put `step` - 1 zeros between neighbours along an axis."""
+    length = x.shape[axis]
+    padded = pad(
+        unsqueeze(x, axis + 1), [0] * (x.rank - axis), [step - 1, *[0] * (x.rank - axis - 1)]
+    )
+    joined = reshape(padded, replaced(x.shape, axis, length * step))
+    return narrow(joined, axis, 0, (length - 1) * step + 1)
+
+
 def _phase_filters(weights: Tensor, geometry: Geometry, groups: int) -> Tensor:
     """Rearrange to [groups * phases * outputs, channels / groups, *taps of one phase]."""
     channels, width, *_ = weights.shape
@@ -203,8 +251,7 @@ def _phase_filters(weights: Tensor, geometry: Geometry, groups: int) -> Tensor:
     for i in range(rank):
         axis, stride, span = 2 + 2 * i, geometry.strides[i], geometry.spans[i]
         taps = ceil_div(span, stride)
-        spread = pad(unsqueeze(move_axis(weights, axis, -1), -1), [0], [geometry.dilations[i] - 1])
-        spread = narrow(reshape(spread, [*spread.shape[:-2], -1]), -1, 0, span)
+        spread = move_axis(_spread(weights, axis, geometry.dilations[i]), axis, -1)
         spread = reshape(pad(spread, [0], [taps * stride - span]), [*spread.shape[:-1], taps, -1])
         flipped = narrow(spread, -2, taps - 1, taps, -1)
         weights = move_axis(move_axis(flipped, -2, axis), -1, axis + 1)

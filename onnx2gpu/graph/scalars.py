@@ -74,6 +74,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "less_equal": np.less_equal,
     "where": np.where,
     "copy": lambda x: x,
+    "expect_finite": lambda x: x,  # a shader reports if it is not
     "cast": lambda x: x,
     "round_cast": lambda x: x,  # to a 16-bit float, whose precision a "cast" in a shader may exceed
 }

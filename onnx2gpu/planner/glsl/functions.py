@@ -184,6 +184,8 @@ class Function:
                 operand = value.arguments[-1].dtype
                 if value.function == "cast" and type_name == self.source.type(operand) == "float":
                     return arguments[0]
+                if value.function == "expect_finite":
+                    self.source.enable_reports()
                 type_name = "precise " * looks_like_zero(value) + type_name
                 text = self.source.call(value.function, value.dtype, operand, arguments)
             case Select():
