@@ -41,10 +41,10 @@ class Runner:
     def run_nodes(self, body: Body, values: dict[str, Value]) -> list[Value]:
         """`values` holds the body's inputs and what it uses from outside. It is written to."""
         segments, count = self._segments, len(body.nodes)
-        start, read_back = 0, _NOTHING
+        start, read_back, finite = 0, _NOTHING, True
         values[CALL_COUNTER] = _NO_CALLS
         while start < count:
-            place = body, start, self.overridden, read_back
+            place = body, start, self.overridden, read_back, finite
             segment, numbers, arguments = segments.prepare(place, values, self.workspace)
             outputs: Sequence[Data] = ()
             if segment.outputs:
@@ -57,12 +57,13 @@ class Runner:
                     else:
                         outputs = self.workspace.run(segment.program, numbers.extents, inputs)
                 except Reported as reported:
-                    self._react(segment, reported)
+                    # For this run alone, so that one NaN does not slow the calls after it.
+                    finite = self._react(segment, reported) and finite
                     continue
             for name, recipe in segment.recipes:
                 values[name] = recipe(arguments, outputs, numbers.results)
             trace = segment.trace
-            start, read_back = trace.end, trace.read_back
+            start, read_back, finite = trace.end, trace.read_back, True
             if trace.hands_over:
                 values.update(self._run_on_host(body.nodes[start], values))
                 start, read_back = start + 1, _NOTHING
@@ -124,23 +125,26 @@ class Runner:
             if last_uses.get(name, -1) < start:
                 del values[name]
 
-    def _react(self, segment: Segment, reported: Reported) -> None:
-        """The first report counts, as later ones may follow from it."""
+    def _react(self, segment: Segment, reported: Reported) -> bool:
+        """Return whether the next try may still assume finite inputs.
+
+        The first report counts, as later ones may follow from it.
+        """
         first = min(reported.reports)
         words, nodes = reported.reports[first], segment.blueprint.kernels[first].nodes
         if words[Status.CUT_SHORT]:
             raise UnsupportedError(
                 f"node {' or '.join(map(repr, nodes))} needs longer loops than this driver runs"
             ) from None
-        if words[Status.OVERFLOW]:
-            self._segments.widen(nodes, segment.options)
-        elif words[Status.NOT_FINITE]:
-            self._segments.allow_for_non_finite()
-        else:
+        if words[Status.NOT_FINITE] and not words[Status.OVERFLOW]:
+            return False
+        if not words[Status.OVERFLOW]:
             raise InputError(
                 f"index {words[Status.INDEX]} is out of range for an axis of length "
                 f"{words[Status.LIMIT]}, in node {' or '.join(map(repr, nodes))}"
             ) from None
+        self._segments.widen(nodes, segment.options)
+        return True
 
     def _run_on_host(self, node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
         operator, constant = operator_of(node), self._segments.constant

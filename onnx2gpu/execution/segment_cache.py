@@ -35,8 +35,9 @@ MAX_SIZED_VARIANTS = 3
 TO_HOST = Body(("\0in",), ("\0out",), (Node("constant", "Identity", 1, ("\0in",), ("\0out",)),))
 """Computes a constant that was left to the device, and reads it back."""
 
-Place = tuple[Body, int, frozenset[str], frozenset[str]]
-"""A body, the first node, the overridden initializers, and what was just read back for it."""
+Place = tuple[Body, int, frozenset[str], frozenset[str], bool]
+"""A body, the first node, the overridden initializers, what was just read back for it, and
+whether to assume `finite_inputs`."""
 
 
 @dataclass
@@ -64,7 +65,6 @@ class SegmentCache:
         """For each body that calls start from."""
         self._tuner = Tuner(device, self.weights) if tune else None
         self._habits = _declared_habits(model)
-        self._finite_inputs = True
         self._lock = threading.RLock()
 
     def kept(self) -> list[Segment]:
@@ -109,24 +109,14 @@ class SegmentCache:
             # If they were wide already, the cause lies elsewhere, and only float32 is sure to end.
             half = self.options.half and not wide <= failed.wide
             self.options = replace(self.options, half=half, wide=self.options.wide | wide)
-            self._drop_plans()
-
-    def allow_for_non_finite(self) -> None:
-        """From now on, do without the shortcuts that hold only for finite numbers."""
-        logger.info("A convolution met NaN or infinity: planning again without shortcuts")
-        with self._lock:
-            self._finite_inputs = False
-            self._drop_plans()
-
-    def _drop_plans(self) -> None:
-        for variants in list(self._places.values()):
-            variants.segments = []
+            for variants in list(self._places.values()):
+                variants.segments = []
 
     def _compile(self, place: Place, values: Mapping[str, Value], workspace: Workspace) -> Prepared:
-        (body, start, *_), variants = place, self._places[place]
+        (body, start, *_, finite), variants = place, self._places[place]
         is_main = body in self._host_outputs and body is not TO_HOST
         context = contextvars.copy_context()
-        context.run(finite_inputs.set, self._finite_inputs)
+        context.run(finite_inputs.set, finite)
         trace = context.run(
             trace_segment,
             body,
