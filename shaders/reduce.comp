@@ -44,7 +44,7 @@ void exchange{{ n }}(int local_row, int worker) {
     }
     barrier();
 {# Lavapipe 22 loses the result if barriers follow a long loop that only some threads ran. #}
-{% if loop.last and not stores_rows and (subgroup or not hand_over) %}
+{% if loop.last and not stores_rows and not (hand_over and software) %}
     if (worker != 0) return;
 {% endif %}
     [[unroll]] for (int i = 0; i < WIDTH; i++) reduced{{ n }}[i] = exchanged{{ n }}[i][local_row];
@@ -90,9 +90,12 @@ bool join_splits(int row_group, int split, int local_row, int worker) {
     }
     if (!arrives_last(row_group, SPLITS)) return false;
     [[unroll]] for (int i = 0; i < WIDTH; i++) reduced0[i] = {{ stages[0].identity }};
-    for (int other = worker; other < SPLITS; other += WORKERS) {
+    // Every thread takes as many turns: lavapipe 22 loses those that skip a loop before a barrier.
+    for (int start = 0; start < SPLITS; start += WORKERS) {
+        int other = min(start + worker, SPLITS - 1);
         [[unroll]] for (int i = 0; i < WIDTH; i++) {
-            reduced0[i] = combine0(reduced0[i], partials[first + other * GROUP_ROWS * WIDTH + i]);
+            PARTIAL part = partials[first + other * GROUP_ROWS * WIDTH + i];
+            if (start + worker < SPLITS) reduced0[i] = combine0(reduced0[i], part);
         }
     }
     exchange0(local_row, worker);

@@ -7,6 +7,7 @@ import pytest
 
 import onnx2gpu
 from onnx2gpu.planner.job import Job
+from onnx2gpu_runtime.device import open_device
 
 MODEL = """
 <ir_version: 10, opset_import: ["": 17]>
@@ -58,7 +59,10 @@ def test_it_is_one_kernel_for_any_lengths(monkeypatch, width, value_width, rank)
     for shape in [(2, 19, 150), (2, 45, 67), (3, 200, 9)]:
         feed = inputs(width, value_width, *shape)
         assert_close(session, oracle, feed)
-    assert families(session, feed) == ["attention"]
+    unfused = ["matmul", "reduce", "matmul"]
+    assert families(session, feed) == (
+        ["attention"] if open_device().capabilities.matrix else unfused
+    )
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e4])

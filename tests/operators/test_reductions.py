@@ -3,6 +3,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 
+from onnx2gpu.planner.job import Job
+from onnx2gpu.planner.kernels.reduce_costs import Sharing
 from tests.oracle import (
     booleans,
     case,
@@ -99,3 +101,10 @@ def test_every_set_of_axes(count):
 def test_bad_axes_are_refused():
     check_refused(node("ReduceSum", normal(2, 3), [2]), "axis 2 is out of range")
     check_refused(node("ArgMax", normal(0, 3)), "is empty")
+
+
+@pytest.mark.parametrize(("workers", "splits"), [(4, 2), (16, 4), (32, 16), (2, 16)])
+def test_workgroups_share_a_row(workers, splits, monkeypatch):
+    choose, sharing = Job.choose, Sharing(64 // workers, workers, splits)
+    monkeypatch.setattr(Job, "choose", lambda job, problem, _: choose(job, problem, [sharing]))
+    check(node("ReduceMean", normal(3, 3000, 48), [1]))

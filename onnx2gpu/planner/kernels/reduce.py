@@ -81,6 +81,7 @@ def build(job: Job) -> None:
         lanes=lanes,
         width=width,
         batch=1 if job.capabilities.software else batch,
+        software=job.capabilities.software,
         stores_rows=stores_rows,
         stages=[_stage(job, stage) for stage in stages],
         hand_over=bindings,
