@@ -34,8 +34,8 @@ def build(job: Job) -> None:
         (_reading(job, node.inputs[0], engine), _reading(job, node.inputs[1], engine)),
     )
     # A tile that just fills the device today may need a second wave for tomorrow's rows.
-    is_tall = isinstance(rows, Expr) and isinstance(columns, int) and isinstance(depth, int)
-    scales = rows.scope.scales if isinstance(rows, Expr) and is_tall else (1.0,)
+    is_by_fixed_matrix = isinstance(columns, int) and isinstance(depth, int)
+    scales = rows.scope.scales if isinstance(rows, Expr) and is_by_fixed_matrix else (1.0,)
     likely_rows = tuple(max(round(hint(rows) * scale), 1) for scale in scales)
     tile = job.choose(problem, candidates(problem, likely_rows, job.capabilities))
     steps = ceil_div(depth, tile.depth)
