@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from onnx2gpu.graph.contraction import Packed
+from onnx2gpu.graph.movement import move_axis, pad, reshape
 from onnx2gpu.graph.tensor import Tensor
 
 Scalars: TypeAlias = Sequence[Tensor]
+
+LANES = 4
+"""Rows of weights are cut into columns this wide, in which neighbouring units lie side by side."""
 
 
 @dataclass(frozen=True)
@@ -37,5 +41,7 @@ class Recurrence(Tensor):
     ) -> None:
         changing = sum(len(phase.targets) for phase in phases)
         shape = (*inputs.shape[:3], changing, inputs.shape[-1])
-        super().__init__(shape, initial.dtype, inputs, Packed(weights, -1, rereads=1), initial)
+        rows = pad(weights, [0], [-weights.shape[-1] % LANES])
+        columns = move_axis(reshape(rows, [*weights.shape[:-1], -1, LANES]), -2, -3)
+        super().__init__(shape, initial.dtype, inputs, Packed(columns, -1, rereads=1), initial)
         self.phases = phases
