@@ -1,9 +1,11 @@
-// A bitonic network sorts each run of a workgroup in shared memory.
+// A bitonic network sorts each run of a workgroup: in shared memory, and by shuffles wherever both
+// entries of a pair lie with one subgroup.
 
 {% include "entries.glsl" %}
 
 const int ENTRIES = {{ entries }};
 const int GROUP_RUNS = ENTRIES / SPAN;
+const int NEAR = min(SUBGROUP, SPAN);
 const Entry PADDING = Entry(0xFFFFFFFFu);  // follows every real entry
 
 {{ functions }}
@@ -31,20 +33,47 @@ void order_pairs(int distance, int mask) {
     }
 }
 
+{% if subgroup %}
+Entry ordered_with(Entry own, int distance, int mask) {
+    Entry other = subgroupShuffleXor(own, mask);
+    return precedes(other, own) == ((THREAD & distance) == 0) ? other : own;
+}
+
+// The steps of a merge from this distance down.
+Entry merged_nearby(Entry own, int first_distance) {
+    [[unroll]] for (int distance = NEAR / 2; distance > 0; distance /= 2) {
+        if (distance <= first_distance) own = ordered_with(own, distance, distance);
+    }
+    return own;
+}
+
+{% endif %}
 void run() {
     for (int i = THREAD; i < ENTRIES; i += THREADS) {
         int number = GROUP * GROUP_RUNS + quotient(i, SPAN);
         int row = quotient(number, RUNS);
         int position = remainder(number, RUNS) * SPAN + remainder(i, SPAN);
-        entries[i] = PADDING;
-        if (row < ROWS && position < LENGTH) entries[i] = entry_at(row, position);
+        Entry own = PADDING;
+        if (row < ROWS && position < LENGTH) own = entry_at(row, position);
+{% if subgroup %}
+        [[unroll]] for (int sorted = 1; sorted < NEAR; sorted *= 2) {
+            own = merged_nearby(ordered_with(own, sorted, 2 * sorted - 1), sorted / 2);
+        }
+{% endif %}
+        entries[i] = own;
     }
 
-    for (int sorted = 1; sorted < SPAN; sorted *= 2) {
+    for (int sorted = NEAR; sorted < SPAN; sorted *= 2) {
         order_pairs(sorted, 2 * sorted - 1);  // mirrored, so that every run ascends
-        for (int distance = sorted / 2; distance > 0; distance /= 2) {
+        for (int distance = sorted / 2; distance >= NEAR; distance /= 2) {
             order_pairs(distance, distance);
         }
+{% if subgroup %}
+        barrier();
+        for (int i = THREAD; i < ENTRIES; i += THREADS) {
+            entries[i] = merged_nearby(entries[i], NEAR / 2);
+        }
+{% endif %}
     }
     barrier();
 

@@ -42,10 +42,10 @@ def cumulate(combine: Combine, x: Tensor, axis: int, groups: Tensor | None = Non
     return Cumulative(combine, axis, x, *([] if groups is None else [expand(groups, x.shape)]))
 
 
-def delayed(x: Tensor, axis: int, fill: Operand) -> Tensor:
-    """Move every element one place on along an axis."""
+def delayed(x: Tensor, axis: int, fill: Operand, places: int = 1) -> Tensor:
+    """Move every element on along an axis."""
     later_axes = [0] * (x.rank - 1 - axis)
-    return pad(x, [1, *later_axes], [-1, *later_axes], fill)
+    return pad(x, [places, *later_axes], [-places, *later_axes], fill)
 
 
 def _in_chunks(combine: Combine, x: Tensor, axis: int, groups: Tensor | None) -> Tensor:

@@ -1,16 +1,13 @@
-"""Scattering, turned into gathering: each element finds the updates that are meant for it.
-
-No two threads write one element, so the bits never depend on which runs first.
-"""
+"""Scattering, in which no two threads write one element, so the bits never depend on timing."""
 
 import numpy as np
 
-from onnx2gpu.graph.cumulation import Combine, cumulate
+from onnx2gpu.graph.cumulation import Combine, cumulate, delayed
 from onnx2gpu.graph.dtypes import INT32
 from onnx2gpu.graph.movement import iota, replaced, take, take_along
 from onnx2gpu.graph.sizes import Size, hint
 from onnx2gpu.graph.sorting import arg_sort
-from onnx2gpu.graph.tensor import Constant, Tensor, fold, maximum, where
+from onnx2gpu.graph.tensor import Constant, Tensor, equal, expand, fold, maximum, where
 from onnx2gpu_runtime.plan import Array
 
 NOBODY = -1
@@ -21,6 +18,14 @@ class LastWriter(Tensor):
 
     def __init__(self, targets: Tensor, axis: int, length: Size) -> None:
         super().__init__(replaced(targets.shape, axis, length), INT32, targets)
+        self.axis = axis
+
+
+class Overwritten(Tensor):
+    """Its first input, with updates at the places that targets name: each once, or `NOBODY`."""
+
+    def __init__(self, x: Tensor, targets: Tensor, updates: Tensor, axis: int) -> None:
+        super().__init__(x.shape, x.dtype, x, expand(targets, updates.shape), updates)
         self.axis = axis
 
 
@@ -54,10 +59,12 @@ def scatter(
     `targets` are `checked` positions along the axis, and broadcast to `updates` along the
     others, where `updates` is as long as `x`. Of several replacements, the last counts.
     """
-    if combine:
-        order = arg_sort(targets, axis, targets.shape[axis])
-        targets = take_along(targets, order, axis)
-        updates = cumulate(combine, take_along(updates, order, axis), axis, groups=targets)
-    writers = last_writer(targets, axis, x.shape[axis])
-    update = take_along(updates, maximum(writers, 0), axis)
-    return where(writers > NOBODY, combine(x, update) if combine else update, x)
+    if not combine:
+        writers = last_writer(targets, axis, x.shape[axis])
+        return where(writers > NOBODY, take_along(updates, maximum(writers, 0), axis), x)
+    order = arg_sort(targets, axis, targets.shape[axis])
+    targets = take_along(targets, order, axis)
+    totals = cumulate(combine, take_along(updates, order, axis), axis, groups=targets)
+    goes_on = equal(targets, delayed(targets, axis, NOBODY, places=-1))
+    totals = combine(take_along(x, targets, axis), totals)
+    return Overwritten(x, where(goes_on, NOBODY, targets), totals, axis)

@@ -6,7 +6,7 @@ from onnx2gpu.graph.scattering import NOBODY, LastWriter
 from onnx2gpu.graph.sizes import ceil_div
 from onnx2gpu.planner.glsl.functions import Function
 from onnx2gpu.planner.job import Job
-from onnx2gpu.planner.kernels.elementwise import THREADS
+from onnx2gpu.planner.kernels import elementwise
 from onnx2gpu.planner.positions import LANE, position_of, sweep, variable
 from onnx2gpu.planner.values import Index, Number
 
@@ -17,13 +17,12 @@ def build(job: Job) -> None:
     node = job.result
     assert isinstance(node, LastWriter)
     (targets,) = node.inputs
-    threads = min(THREADS, job.capabilities.max_threads)
     storage = job.allocate()
 
     lane, vectors = variable(LANE, LANES), ceil_div(node.size, LANES)
     clear = Function(job.source, "compute", ["vector"], lane, LANES)
     clear.stores(Number(INT32, NOBODY), storage, variable("vector", vectors) * LANES + lane, ())
-    job.emit("elementwise", ceil_div(vectors, threads), threads, count=vectors)
+    elementwise.emit(job, vectors)
 
     position = position_of(sweep("element", targets.shape, range(node.rank), 0, 1, 1))
     length = node.shape[node.axis]
@@ -34,6 +33,7 @@ def build(job: Job) -> None:
         ("address_of", ["element", "target"], Index(INT32, address)),
     ):
         Function(job.source, name, parameters, 0, 1).returns(value)
+    threads = min(elementwise.THREADS, job.capabilities.max_threads)
     job.emit(
         "claim",
         ceil_div(targets.size, threads),

@@ -3,6 +3,7 @@
 from onnx2gpu.graph.contraction import Packed
 from onnx2gpu.graph.movement import Position, unflatten_position
 from onnx2gpu.graph.sizes import Size, ceil_div, hint, product
+from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.planner.glsl.functions import Function
 from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.packing import Storage, lanes_for
@@ -14,9 +15,14 @@ WRITE_RUN = 4
 
 
 def build(job: Job) -> None:
+    store(job, job.result)
+
+
+def store(job: Job, x: Tensor) -> Storage:
+    """Fill the job's result with `x`."""
     result = job.result
-    read_axis = job.context.contiguous_axis(result)
-    wanted = (x.axis for x in (result, *job.context.fusion.users[result]) if isinstance(x, Packed))
+    read_axis = job.context.contiguous_axis(x)
+    wanted = (y.axis for y in (result, *job.context.fusion.users[result]) if isinstance(y, Packed))
     half = job.reads_half or isinstance(result, Packed)
     lanes = lanes_for(job.stored_type(half))
     storage = job.allocate(half, next(wanted, read_axis), lanes)
@@ -31,10 +37,16 @@ def build(job: Job) -> None:
         count, position, guard = flat.count, position_of(flat), flat.guard
         in_padding = True
 
-    value = job.evaluator().value(result, position, guard)
+    value = job.evaluator().value(x, position, guard)
     function = Function(job.source, "compute", ["vector"], lane, lanes)
     guards = ((), guard) if in_padding else (guard, ())
     function.stores(value, storage, storage.address(position), *guards)
+    emit(job, count)
+    return storage
+
+
+def emit(job: Job, count: Size) -> None:
+    """Add the dispatch that calls `compute` for each of so many vectors."""
     threads = min(THREADS, job.capabilities.max_threads)
     job.emit("elementwise", ceil_div(count, threads), threads, count=count)
 

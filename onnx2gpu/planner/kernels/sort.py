@@ -81,7 +81,7 @@ def build(job: Job) -> None:
     entries = max(runs.span, 2 * MERGE_THREADS)
     threads = min(entries // 2, 64 if job.capabilities.software else job.capabilities.max_threads)
     groups = ceil_div(runs.rows * runs.count, entries // runs.span)
-    job.emit("sort", groups, threads, runs=runs, entries=entries)
+    job.emit("sort", groups, threads, job.capabilities.subgroup_size, runs=runs, entries=entries)
 
     while not runs.is_final:
         slots = runs.rows * runs.count * runs.kept
