@@ -24,7 +24,7 @@ import onnx2gpu
 from benchmarks.measuring import Array, processes
 from models import zoo_graphs
 from onnx2gpu.execution import tuning
-from onnx2gpu.planner.kernels import reduce_costs, tile_costs, window_costs
+from onnx2gpu.planner.kernels import patch_costs, reduce_costs, tile_costs, window_costs
 from onnx2gpu_runtime.device import open_device
 
 BATCHED = ["mobilenet_v2:32", "resnet50:32", "decoder:8"]
@@ -58,7 +58,7 @@ def sample(folder: Path, specs: Sequence[str], engines: Sequence[str], rounds: i
 def _sample(folder: Path, rounds: int, job: tuple[str, str]) -> list[tuple[Any, Any, float]]:
     """Stands in for the tuner of a session. Processes build side by side, and time in turn."""
     (spec, engine), device, samples = job, open_device(), []
-    tile_costs.CANDIDATES = 10 * TYPICAL_RANK
+    tile_costs.CANDIDATES, patch_costs.WORTHWHILE = 10 * TYPICAL_RANK, 1.5
 
     def draw(candidates: Sequence[Any]) -> str:
         rank = random.expovariate(1 / min(TYPICAL_RANK, len(candidates) / 2))
@@ -105,11 +105,17 @@ def fit(folder: Path, clock: float) -> None:
         splits = np.array([tile.splits for tile in tiles])
         return partial(tile_costs.cycles, problem, tile_costs.tabulate(tiles), splits, cores)
 
+    def patched(problem: Any, options: list[Any]) -> Callable[[Any], Array]:
+        table = tile_costs.tabulate([option.tile for option in options])
+        shapes = np.array([(*option.blocks, option.height) for option in options]).T
+        return partial(patch_costs.cycles, problem, table, shapes, cores)
+
     for module, name, model in (
         (window_costs, "RATES", one_by_one(window_costs)),
         (reduce_costs, "RATES", one_by_one(reduce_costs)),
         (tile_costs, "MATRIX_RATES", tabulated),
         (tile_costs, "FMA_RATES", tabulated),
+        (patch_costs, "RATES", patched),
     ):
         own = {p: t for p, t in timings.items() if type(p) is module.Problem}
         if module is tile_costs:

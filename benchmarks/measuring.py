@@ -21,7 +21,7 @@ Array = NDArray[Any]
 Feed = dict[str, Array]
 Row = dict[str, Any]
 
-WARM_UP_SECONDS = 0.3
+WARM_UP_SECONDS = 0.4
 """An idle H100 drops to a third of its clock, and needs this much load to come back."""
 _WARM_SECONDS = 1.5
 _LEAST_CALLS = 5

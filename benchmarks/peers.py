@@ -24,7 +24,7 @@ import numpy as np
 import onnxruntime as ort
 import torch
 
-from benchmarks.measuring import Array, Row, median_seconds, relative_error
+from benchmarks.measuring import WARM_UP_SECONDS, Array, Row, median_seconds, relative_error
 from benchmarks.torch_engine import network_call
 from models import zoo
 
@@ -125,9 +125,9 @@ ENGINES: dict[str, Callable[[str, Array, bool], Call]] = {
 def measure(engine: str, precision: str, spec: str) -> dict[str, float]:
     data = np.load(f"{stem(spec)}.npz")
     call = ENGINES[engine](spec, data["x"], precision == "fp16")
-    for _ in range(3):
-        y = call()
-    seconds, error = median_seconds(call, 0.5), relative_error(y, data["y"])
+    call()
+    median_seconds(call, WARM_UP_SECONDS)
+    seconds, error = median_seconds(call, 0.5), relative_error(call(), data["y"])
     return {"ms": round(seconds * 1e3, 3), "error": float(f"{error:.1e}")}
 
 

@@ -9,13 +9,13 @@ const int SPAN = {{ runs.span }};
 #define Entry uvec2
 Entry from_words(uint words[2]) { return Entry(words[0], words[1]); }
 uint[2] to_words(Entry entry) { return uint[](entry.x, entry.y); }
-bool precedes(Entry a, Entry b) { return a.y != b.y ? a.y < b.y : a.x < b.x; }
+bool precedes(Entry a, Entry b) { return mix(a.y < b.y, a.x < b.x, a.y == b.y); }
 {% else %}
 #define Entry uvec4
 Entry from_words(uint words[4]) { return Entry(words[0], words[1], words[2], 0); }
 uint[4] to_words(Entry entry) { return uint[](entry.x, entry.y, entry.z, 0); }
 bool precedes(Entry a, Entry b) {
-    return a.z != b.z ? a.z < b.z : a.y != b.y ? a.y < b.y : a.x < b.x;
+    return mix(a.z < b.z, mix(a.y < b.y, a.x < b.x, a.y == b.y), a.z == b.z);
 }
 {% endif %}
 

@@ -4,11 +4,18 @@ layout(binding = {{ status.first_binding }}) buffer Status { int status[]; };
 // From here on, rounding to half precision gives infinity.
 const float HALF_LIMIT = 65520.0;
 
+// Orders finite numbers by magnitude, with infinity and NaN wrapped around to below them all.
+uint finite_rank(float x) {
+    const uint EXPONENT_STEP = 1u << 24;
+    return 2u * floatBitsToUint(x) + EXPONENT_STEP;
+}
+
 // Gathered here and reported at the end, so that no branch keeps loads from overlapping.
-bool overflowed = false;
+// A flag would make each check wait much longer for the one before.
+uint highest_rank = 0u;
 
 void check_half(float x, bool used) {
-    overflowed = any(bvec2(overflowed, all(bvec3(used, abs(x) >= HALF_LIMIT, abs(x) < INFINITY))));
+    highest_rank = max(highest_rank, used ? finite_rank(x) : 0u);
 }
 
 bool not_finite = false;
@@ -19,7 +26,7 @@ float op_expect_finite(float x) {
 }
 
 void report_values() {
-    if (overflowed) status[{{ words.OVERFLOW.value }}] = 1;
+    if (highest_rank >= finite_rank(HALF_LIMIT)) status[{{ words.OVERFLOW.value }}] = 1;
     if (not_finite) status[{{ words.NOT_FINITE.value }}] = 1;
 }
 

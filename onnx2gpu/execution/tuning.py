@@ -19,7 +19,9 @@ logger = logging.getLogger("onnx2gpu")
 
 ROUNDS = 12
 """Each runs the whole segment, with every kernel on its next candidate."""
-REPEATS = 9
+REPEATS = 7
+PASSES = 3
+"""Over all rounds. The quickest counts, as a GPU's clock may still be rising in the first."""
 
 Planner = Callable[[Options], Prepared]
 Loaded = tuple[Prepared, Program]
@@ -65,13 +67,19 @@ class Tuner:
 
     def measure(self, trials: Sequence[Loaded], workspace: Workspace) -> list[tuple[Choice, float]]:
         """Seconds for each choice, among the other kernels so that caches are as in a call."""
-        samples = []
-        for (segment, numbers, values), program in trials:
+
+        def seconds(trial: Loaded) -> list[float]:
+            (segment, numbers, values), program = trial
             inputs = [values[place] for place in segment.input_places]
-            times = workspace.profile(program, numbers.extents, inputs, REPEATS)
-            timed = zip(segment.blueprint.kernels, times, strict=True)
-            samples += [(kernel.choice, seconds) for kernel, seconds in timed if kernel.choice]
-        return samples
+            return workspace.profile(program, numbers.extents, inputs, REPEATS)
+
+        passes = [list(map(seconds, trials)) for _ in range(PASSES)]
+        return [
+            (kernel.choice, min(times))
+            for ((segment, _, _), _), *timings in zip(trials, *passes, strict=True)
+            for kernel, *times in zip(segment.blueprint.kernels, *timings, strict=True)
+            if kernel.choice
+        ]
 
     def _stored(self, key: str) -> str | None:
         data = cache.read("tuning", self._device.identity + key)

@@ -25,8 +25,8 @@ from onnx2gpu.graph.sizes import Shape, Size, ceil_div, product
 from onnx2gpu.graph.tensor import Constant, Tensor, apply, dimensions, full
 from onnx2gpu_runtime.errors import ModelError
 
-CHANNEL_VECTOR = 8
-"""Channels are padded to a multiple of this, so that no vector straddles two taps."""
+VECTOR = 8
+"""The elements that a product loads at once."""
 MIN_GROUP_WIDTH = 16
 """Narrower groups are merged, with zeros between them, to fill a matrix fragment."""
 MAX_WINDOW_WIDTH = 16
@@ -155,23 +155,26 @@ def _convolve_as_product(x: Tensor, weights: Tensor, geometry: Geometry, groups:
         return full((pixels[0], outputs, *pixels[1:]), 0, x.dtype)
     taps = math.prod(geometry.kernel)
     # With few channels no vector can run along them, and a row of taps is the better bet.
-    taps_inside = width < CHANNEL_VECTOR
-    extra = -width % CHANNEL_VECTOR if groups == 1 and taps > 1 and not taps_inside else 0
+    taps_inside = width < VECTOR
     overlap = ceil_div(taps, math.prod(geometry.strides))
     packed = Packed(x, 1, overlap * rereads((outputs // groups,)))
-    padded = pad(packed, [0, *geometry.before], [extra, *geometry.after])
-    filters = weights if taps_inside else pad(move_axis(weights, 1, -1), [0], [extra])
-    depth = filters.shape[1:]
+    padded = pad(packed, geometry.before, geometry.after)
+    filters = weights if taps_inside else move_axis(weights, 1, -1)
 
     def locate(position: Position) -> Position:
-        group, pixel, k = position
+        group, pixel, *tap = position
         image, *output = unflatten_position(pixel, pixels)
-        tap = list(unflatten_position(k, depth))
         channel = tap.pop(0 if taps_inside else -1)
         return image, group * width + channel, *geometry.source(tuple(output), tuple(tap))
 
-    patches = reindex(padded, [groups, product(pixels), product(depth)], locate)
-    filters = reshape(filters, [groups, outputs // groups, product(depth)])
+    patches = reindex(padded, [groups, product(pixels), *filters.shape[1:]], locate)
+    # Whole vectors, where that wastes little, need their position worked out only once.
+    run = int(filters.shape[-1])
+    is_padded = taps > 1 and (-run % VECTOR < VECTOR // 2 if taps_inside else groups == 1)
+    extra = -run % VECTOR if is_padded else 0
+    depth = product(filters.shape[1:-1]) * (run + extra)
+    patches = reshape(pad(patches, [0], [extra]), [groups, product(pixels), depth])
+    filters = reshape(pad(filters, [0], [extra]), [groups, outputs // groups, depth])
     result = contract(patches, Packed(filters, -1, rereads(pixels)))
     result = reshape(move_axis(result, 0, 1), [*pixels, outputs])
     return move_axis(result, -1, 1)

@@ -11,7 +11,7 @@ from onnx2gpu.planner.conversions import place_conversion
 from onnx2gpu.planner.fusion import fuse
 from onnx2gpu.planner.job import Context
 from onnx2gpu.planner.kernel import Kernel
-from onnx2gpu.planner.kernels import build
+from onnx2gpu.planner.kernels import build, may_postpone
 from onnx2gpu.planner.lookups import within_bindings
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.packing import Storage
@@ -91,7 +91,8 @@ def _build_kernels(outputs: Mapping[Tensor, Role], options: Options) -> Context:
         if isinstance(node, Input):
             context.storages[node] = Storage(Role.INPUT, node.dtype, node.shape)
         elif node in context.fusion.stored:
-            build(context, node)
+            if not may_postpone(context, node):
+                build(context, node)
         elif isinstance(node, Packed):
             place_conversion(context, node)
     return context

@@ -9,7 +9,7 @@ from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32
 from onnx2gpu.graph.sizes import hint
 from onnx2gpu.planner.fusion import WORTH_A_DISPATCH
 from onnx2gpu.planner.glsl.functions import is_gather
-from onnx2gpu.planner.job import Context
+from onnx2gpu.planner.job import Context, Job
 from onnx2gpu.planner.kernels import build
 from onnx2gpu.planner.positions import probe
 from onnx2gpu.planner.values import Evaluator, loads
@@ -26,6 +26,8 @@ def place_conversion(context: Context, packed: Packed) -> None:
     if packed.rereads < _MIN_REREADS or hint(x.shape[packed.axis]) < _LANES:
         return
     if packed.rereads * hint(x.size) <= WORTH_A_DISPATCH:
+        return
+    if Job(context, packed).postponed:
         return
     in_half = context.options.in_half(x.dtype, [packed.origin])
     for twin in context.fusion.users[x]:

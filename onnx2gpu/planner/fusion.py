@@ -37,7 +37,7 @@ MAX_KERNEL_NODES = 144
 """Each takes a few frames of Python's stack."""
 STAGE_SHARED_BYTES = 4096
 """What each reduction of a kernel may need in the smallest workgroup."""
-SHORT_ROW, SHORT_LAST_AXIS = 4096, 32_768
+SHORT_ROW, SHORT_LAST_AXIS = 2048, 32_768
 """One workgroup can make several passes over such a row in the time of a few dispatches."""
 
 

@@ -18,6 +18,7 @@ from onnx2gpu.planner.packing import (
     PLAIN,
     Layout,
     Storage,
+    activation_layout,
     lanes_for,
     vector_layout,
     weight_storage,
@@ -27,6 +28,10 @@ from onnx2gpu.planner.values import Evaluator, Value, loads
 from onnx2gpu_runtime.plan import Role, Shader
 
 Config = TypeVar("Config")
+
+
+class BetterApart(Exception):
+    """A kernel declines to compute what was postponed for it."""
 
 
 class Context:
@@ -70,7 +75,10 @@ class Job:
         self.operands = [context.storages[x] for x in ancestors if x in context.storages]
         inlined = [x for x in ancestors if x not in context.storages]
         self.anchors = [x for x in inlined if not isinstance(x, INLINE)]
+        self.postponed = [x for x in inlined if x in context.fusion.stored and x is not result]
+        """What this kernel must compute too, unless it is stored first."""
         self.nodes = tuple(dict.fromkeys(x.origin for x in inlined if x.inputs or x is result))
+        self.role = context.roles.get(result, Role.SCRATCH)
         self.source = Source(self.capabilities)
         self._choice: Choice | None = None
 
@@ -99,12 +107,12 @@ class Job:
 
     def allocate(self, half: bool = False, axis: int | None = None, lanes: int = 1) -> Storage:
         """Give the result its buffer. Results that leave the plan are always plain."""
-        role, dtype = self.context.roles.get(self.result, Role.SCRATCH), self.stored_type(half)
+        role, dtype = self.role, self.stored_type(half)
         layout: Layout = PLAIN
         if role is Role.SCRATCH and axis is not None:
-            layout = vector_layout(self.result.shape, axis, lanes)
+            layout = activation_layout(self.result.shape, axis, lanes, dtype)
         storage = Storage(role, dtype, self.result.shape, layout)
-        self._storage = storage
+        self.storage = storage
         return storage
 
     def evaluator(self, provided: Mapping[Tensor, Value] | None = None) -> Evaluator:
@@ -187,7 +195,8 @@ class Job:
             **parameters,
         )
         shader = Shader(text, source.bindings, subgroup)
-        accesses, constants = list(source.accesses.values()), list(source.constants)
+        accesses = [access for access in source.accesses.values() if access.parts]
+        constants = list(source.constants)
         self.context.kernels.append(
             Kernel(
                 family,
@@ -204,4 +213,4 @@ class Job:
 
     def finish(self) -> None:
         """Let later jobs read the result."""
-        self.context.storages[self.result] = self._storage
+        self.context.storages[self.result] = self.storage

@@ -27,6 +27,9 @@ from onnx2gpu_runtime.plan import GRANULE, Array, Role, Weight
 
 VECTOR_BYTES = 16
 """The widest load that GPUs have."""
+BLOCK = 32
+_BAND_ELEMENTS = 1 << 17
+"""Weights are converted this many at a time, which keeps the temporaries small."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Layout:
 
     axis: int = -1
     lanes: int = 1
+    block: int | None = None
+    """If set, the axis is cut into blocks this long, and the block's number is outermost."""
 
     def order(self, rank: int) -> list[int]:
         return sorted(range(rank), key=lambda axis: axis == self.axis % rank)
@@ -56,6 +61,14 @@ def lanes_for(dtype: DType) -> int:
 def vector_layout(shape: Shape, axis: int, lanes: int) -> Layout:
     """Pad the axis unless that would at least double it."""
     return Layout(axis, lanes if hint(shape[axis]) > lanes // 2 else 1) if shape else PLAIN
+
+
+def activation_layout(shape: Shape, axis: int, lanes: int, dtype: DType) -> Layout:
+    """In blocks, the rows of a fragment fill whole cache lines, and not half of twice as many."""
+    layout = vector_layout(shape, axis, lanes)
+    length = layout.padded(shape)[axis] if shape else 0
+    is_whole = isinstance(length, int) and length > BLOCK and length % BLOCK == 0
+    return replace(layout, block=BLOCK) if is_whole and dtype == FLOAT16 else layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +97,12 @@ class Storage:
         """In elements."""
         order = self.layout.order(len(position))
         lengths = [self.padded_shape[axis] for axis in order]
-        return _recombined(flatten_position([position[axis] for axis in order], lengths))
+        coordinates = [position[axis] for axis in order]
+        if not (block := self.layout.block):
+            return _recombined(flatten_position(coordinates, lengths))
+        *outer, inner = coordinates
+        row = _recombined(flatten_position(outer, lengths[:-1]))
+        return (inner // block * product(lengths[:-1]) + row) * block + inner % block
 
 
 def _recombined(address: Size) -> Size:
@@ -133,13 +151,16 @@ def sliced_weight_storage(x: Constant, depth: int, parts: int, node: str) -> Sto
     slices, dtype = ceil_div(length, depth), FLOAT16 if parts == 1 else UINT16
 
     def pack() -> Array:
-        rest = _loaded_for(x, dtype, node)
-        if length % depth:
-            rest = np.pad(rest, [*[(0, 0)] * (x.rank - 1), (0, -length % depth)])
-        rest = rest.reshape(*batch, columns, slices, depth).swapaxes(-2, -3)
+        array = _loaded_for(x, dtype, node)
         packed = np.empty((*batch, slices, parts, columns, depth), dtype)
-        for part, values in enumerate([rest] if parts == 1 else _bfloat16_parts(rest)):
-            packed[..., part, :, :] = values
+        step = ceil_div(_BAND_ELEMENTS * columns, array.size)
+        for start in range(0, columns, step):
+            band = array[..., start : start + step, :]
+            if length % depth:
+                band = np.pad(band, [*[(0, 0)] * (x.rank - 1), (0, -length % depth)])
+            band = band.reshape(*batch, -1, slices, depth).swapaxes(-2, -3)
+            for part, values in enumerate([band] if parts == 1 else _bfloat16_parts(band)):
+                packed[..., part, start : start + step, :] = values
         return packed
 
     shape = (*batch, slices, parts, columns, depth)

@@ -23,6 +23,7 @@ from onnx2gpu.graph.sizes import (
 from onnx2gpu.planner.glsl.source import Source
 from onnx2gpu.planner.packing import Storage
 from onnx2gpu.planner.positions import Guard, conditions, start_of_vector, varies
+from onnx2gpu.planner.ranges import fits_half
 from onnx2gpu.planner.values import (
     Apply,
     Checked,
@@ -125,7 +126,7 @@ class Function:
         access = self.source.access(storage)
         text, valid = self._value(value), self._guard(guard + overhang)
         after = []
-        if storage.dtype == FLOAT16 and storage.role is Role.SCRATCH:
+        if storage.dtype == FLOAT16 and storage.role is Role.SCRATCH and not fits_half(value):
             self.source.enable_reports()
             self._each_lane.append(f"check_half({text}, {valid});")
         index = self._chunk_index(storage, address)

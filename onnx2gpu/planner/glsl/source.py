@@ -52,6 +52,7 @@ class Access:
     name: str
     storage: Storage
     parts: int
+    """Its bindings, of which shared memory needs none."""
     first_binding: int
     loads: set[int] = field(default_factory=set)
     """The lane counts that it is read with. Likewise for `stores`."""
@@ -86,6 +87,7 @@ class Source:
                 raise UnsupportedError(f"a tensor of {list(storage.shape)} has too many elements")
             limit = self.capabilities.max_binding_bytes
             parts = 1 if storage.nbytes <= limit else int(ceil_div(storage.nbytes, limit))
+            parts *= storage.role is not Role.SHARED
             name = f"{storage.role.name.lower()}{len(self.accesses)}"
             self.accesses[storage] = Access(name, storage, parts, self.bindings)
             self.type(storage.dtype)
@@ -155,9 +157,9 @@ class Source:
         context = {"size": self.size, "functions": "\n".join(self.functions), **parameters}
         body = _templates().get_template(template).render(context)
         folded = None if groups <= capabilities.max_groups else self.size(groups)
-        buffers = _templates().get_template("buffers.glsl")
+        buffers, tensors = map(_templates().get_template, ("buffers.glsl", "shared_tensor.glsl"))
         declarations = "".join(
-            buffers.render(
+            (buffers if access.parts else tensors).render(
                 buffer=access,
                 type=type_name(access.storage.dtype),
                 part_bytes=capabilities.max_binding_bytes,

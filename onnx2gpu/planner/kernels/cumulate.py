@@ -1,12 +1,15 @@
 """Running totals. A row is what one total runs along."""
 
+from collections.abc import Callable
+
 from onnx2gpu.graph.cumulation import Cumulative
+from onnx2gpu.graph.movement import Position
 from onnx2gpu.graph.sizes import ceil_div, hint
 from onnx2gpu.graph.tensor import Input, Tensor
 from onnx2gpu.planner.glsl.functions import Function
 from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.kernels.threads import power_of_two_within
-from onnx2gpu.planner.positions import LANE, position_of, sweep, variable
+from onnx2gpu.planner.positions import LANE, Guard, position_of, sweep, variable
 from onnx2gpu.planner.values import Provided, Value
 
 LANES = 4
@@ -19,9 +22,25 @@ EXCHANGE_BYTES = 32
 """Of shared memory for each thread, at most."""
 
 
+Store = Callable[[Function, Value, Position, Guard], None]
+"""Finishes a function as the store of some totals."""
+
+
 def build(job: Job) -> None:
     node = job.result
     assert isinstance(node, Cumulative)
+    contiguous = job.context.contiguous_axis(node.inputs[0])
+    lanes = LANES if contiguous == node.axis else 1
+    storage = job.allocate(axis=contiguous, lanes=lanes)
+
+    def store(function: Function, totals: Value, position: Position, guard: Guard) -> None:
+        guards = ((), guard) if storage.layout.lanes == LANES else (guard, ())
+        function.stores(totals, storage, storage.address(position), *guards)
+
+    scan(job, node, store)
+
+
+def scan(job: Job, node: Cumulative, store: Store) -> None:
     contiguous = job.context.contiguous_axis(node.inputs[0])
     others = sorted(set(range(node.rank)) - {node.axis}, key=lambda axis: axis == contiguous)
     lane = variable(LANE, LANES)
@@ -41,15 +60,11 @@ def build(job: Job) -> None:
     parameters = [f"{type_name} {name}[1]" for name in "ab"]
     Function(job.source, "combine_lanes", parameters, 0, 1).returns(combined)
 
-    along_row = contiguous == node.axis
-    storage = job.allocate(axis=contiguous, lanes=LANES if along_row else 1)
-    store = Function(
-        job.source, "store", ["row", "column", f"{type_name} totals[{LANES}]"], lane, LANES
-    )
-    in_padding = along_row and storage.layout.lanes == LANES
-    guards = ((), guard) if in_padding else (guard, ())
-    store.stores(Provided(node.dtype, "totals"), storage, storage.address(position), *guards)
+    parameters = ["row", "column", f"{type_name} totals[{LANES}]"]
+    function = Function(job.source, "store", parameters, lane, LANES)
+    store(function, Provided(node.dtype, "totals"), position, guard)
 
+    along_row = contiguous == node.axis
     threads, workers = _sharing(job, hint(rows.count), hint(columns.count), along_row)
     job.emit(
         "cumulate",

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from onnx2gpu.graph.contraction import MatMul, Packed
-from onnx2gpu.graph.dtypes import FLOAT16
 from onnx2gpu.graph.movement import Position, unflatten_position
 from onnx2gpu.graph.sizes import Shape, Size, product
 from onnx2gpu.graph.tensor import Constant, Tensor
@@ -19,6 +18,7 @@ from onnx2gpu.planner.positions import (
     variable,
     varies,
 )
+from onnx2gpu.planner.ranges import fits_half
 from onnx2gpu.planner.values import Load, Provided, loads
 
 
@@ -65,8 +65,7 @@ def write_loader(
         function.returns_halves(value)
     else:
         function.returns(value)
-    is_half = moves_halves or (isinstance(value, Load) and value.storage.dtype == FLOAT16)
-    if may_overflow := in_half and not is_half:
+    if may_overflow := in_half and not fits_half(value):
         job.source.enable_reports()
     addresses = (load.address for load in loads(value))
     scattered = any(varies(a) and start_of_vector(a, lane) is None for a in addresses)

@@ -1,12 +1,26 @@
 """A copy with some elements replaced: one dispatch copies, and one writes those."""
 
-from onnx2gpu.graph.movement import replaced
+from onnx2gpu.graph.cumulation import Cumulative
+from onnx2gpu.graph.movement import Position, replaced
 from onnx2gpu.graph.scattering import Overwritten
 from onnx2gpu.graph.sizes import Variable
+from onnx2gpu.graph.tensor import Elementwise, Tensor
 from onnx2gpu.planner.glsl.functions import Function
-from onnx2gpu.planner.job import Job
-from onnx2gpu.planner.kernels import elementwise
-from onnx2gpu.planner.positions import position_of, sweep
+from onnx2gpu.planner.job import Context, Job
+from onnx2gpu.planner.kernels import cumulate, elementwise
+from onnx2gpu.planner.positions import Guard, position_of, sweep
+from onnx2gpu.planner.values import Value
+
+
+def may_take(context: Context, x: Tensor) -> bool:
+    """Whether `x` is the running totals of a scatter's updates."""
+    users = context.fusion.users
+    match isinstance(x, Cumulative) and users[x]:
+        case [Elementwise() as updates] if updates not in context.fusion.stored:
+            return [y.inputs[2:] for y in users[updates] if isinstance(y, Overwritten)] == [
+                (updates,)
+            ]
+    return False
 
 
 def build(job: Job) -> None:
@@ -15,10 +29,18 @@ def build(job: Job) -> None:
     x, targets, updates = node.inputs
     storage = elementwise.store(job, x)
 
-    position = position_of(sweep("vector", updates.shape, range(node.rank), 0, 1, 1))
-    evaluator = job.evaluator()
-    target = Variable("target", node.shape[node.axis], evaluator.value(targets, position)).expr
-    address = storage.address(replaced(position, node.axis, target))
-    function = Function(job.source, "compute", ["vector"], 0, 1)
-    function.stores(evaluator.value(updates, position), storage, address, guard=(target,))
-    elementwise.emit(job, updates.size)
+    def store(function: Function, totals: Value | None, position: Position, guard: Guard) -> None:
+        evaluator = job.evaluator(dict.fromkeys(job.postponed, totals) if totals else {})
+        index = evaluator.value(targets, position, guard)
+        target = Variable("target", node.shape[node.axis], index).expr
+        address = storage.address(replaced(position, node.axis, target))
+        value = evaluator.value(updates, position, guard)
+        function.stores(value, storage, address, (*guard, target))
+
+    match job.postponed:
+        case [Cumulative() as totals]:
+            cumulate.scan(job, totals, store)
+        case _:
+            position = position_of(sweep("vector", updates.shape, range(node.rank), 0, 1, 1))
+            store(Function(job.source, "compute", ["vector"], 0, 1), None, position, ())
+            elementwise.emit(job, updates.size)

@@ -29,7 +29,8 @@ def build(job: Job) -> None:
     steps, directions, batch, vectors, units = node.shape
     _, gates, columns, _, _ = weights.shape
     itemsize = (FLOAT16 if job.in_half(weights.dtype) else node.dtype).itemsize
-    problem = Problem(*map(hint, (directions, batch, units, gates)), len(node.phases), itemsize)
+    phases = len(node.phases)
+    problem = Problem(hint(directions), hint(batch), hint(units), hint(gates), phases, itemsize)
     if not (options := candidates(problem, job.capabilities)):
         raise UnsupportedError(f"a hidden size of {units} exceeds this device's shared memory")
     sharing = job.choose(problem, options)
@@ -60,7 +61,7 @@ def build(job: Job) -> None:
         directions * ceil_div(batch, sharing.items) * ceil_div(units, sharing.units),
         sharing.threads,
         operations=2 * steps * batch * weights.size,
-        turns=ceil_div(steps * len(node.phases), turn_stages),
+        turns=ceil_div(steps * phases, turn_stages),
         node=node,
         sharing=sharing,
         replaced_in=[replacers[vector] for vector in range(vectors)],

@@ -80,4 +80,6 @@ def _cycles(problem: Problem, sharing: Sharing, cores: int) -> float:
     nbytes += (slices > 1) * sharing.items * problem.units * 4
     busy = products * sharing.threads / PRODUCTS_PER_CYCLE + nbytes / LOADED_BYTES_PER_CYCLE
     serial = products * OWN_PRODUCT_CYCLES + sharing.workers * problem.gates * PART_CYCLES
-    return ceil_div(groups, cores) * busy + serial + (slices > 1) * problem.phases * DISPATCH_CYCLES
+    return (
+        ceil_div(groups, cores) * (busy + serial) + (slices > 1) * problem.phases * DISPATCH_CYCLES
+    )

@@ -86,13 +86,17 @@ def candidates(problem: Problem, subgroup: int | None, capabilities: Capabilitie
 
     options = [
         Sharing(threads // workers, workers, splits)
-        for threads in ((64,) if capabilities.software else (128, 256, 512, 1024))
-        if threads <= capabilities.max_threads
-        and threads * exchange_bytes < capabilities.shared_bytes
+        for threads in thread_counts(capabilities)
+        if threads * exchange_bytes < capabilities.shared_bytes
         for workers in _powers_of_two(min(threads, most_workers, 2 * problem.columns - 1))
         for splits in _powers_of_two(min(most_splits, problem.columns // workers or 1))
     ]
     return sorted(options, key=rank)
+
+
+def thread_counts(capabilities: Capabilities) -> list[int]:
+    counts = (64,) if capabilities.software else (128, 256, 512, 1024)
+    return [threads for threads in counts if threads <= capabilities.max_threads]
 
 
 def _powers_of_two(limit: int) -> list[int]:

@@ -12,6 +12,7 @@ from onnx2gpu.graph.sizes import Size, ceil_div, hint, product, smaller
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.planner.glsl.functions import Function
 from onnx2gpu.planner.job import Job
+from onnx2gpu.planner.kernels.threads import power_of_two_within
 from onnx2gpu.planner.packing import Storage
 from onnx2gpu.planner.positions import LANE, variable
 from onnx2gpu.planner.values import Apply, Load, Provided, Value
@@ -79,9 +80,12 @@ def build(job: Job) -> None:
     Function(job.source, "load_key", ["row", "position"], 0, 1).returns(key)
     storage = _write_store(job, runs)
     entries = max(runs.span, 2 * MERGE_THREADS)
-    threads = min(entries // 2, 64 if job.capabilities.software else job.capabilities.max_threads)
+    capabilities = job.capabilities
+    most = 64 if capabilities.software else capabilities.max_threads
+    threads = power_of_two_within(min(entries // 2, most))
     groups = ceil_div(runs.rows * runs.count, entries // runs.span)
-    job.emit("sort", groups, threads, job.capabilities.subgroup_size, runs=runs, entries=entries)
+    subgroup, unroll = capabilities.subgroup_size, not capabilities.software
+    job.emit("sort", groups, threads, subgroup, runs=runs, entries=entries, unroll=unroll)
 
     while not runs.is_final:
         slots = runs.rows * runs.count * runs.kept

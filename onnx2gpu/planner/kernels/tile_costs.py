@@ -39,8 +39,6 @@ class Problem(NamedTuple):
     depth: int
     engine: Engine
     can_split: bool
-    operands: int
-    """With those of the epilogue."""
     readings: tuple[Reading, Reading]
 
 
@@ -121,13 +119,17 @@ FMA_RATES = Rates(
 )
 
 
+def rates_of(engine: Engine) -> Rates:
+    return MATRIX_RATES if engine.matrix_type else FMA_RATES
+
+
 @lru_cache(4096)
 def candidates(
     problem: Problem, likely_rows: tuple[int, ...], capabilities: Capabilities
 ) -> list[Tile]:
     """The best few over some numbers of rows, best first."""
     options, table = _table(problem.engine, capabilities)
-    rates = MATRIX_RATES if problem.engine.matrix_type else FMA_RATES
+    rates = rates_of(problem.engine)
     splits = np.array(SPLITS if problem.can_split else [1])[:, None]
     variants = (problem._replace(rows=rows) for rows in likely_rows)
     cores = capabilities.multiprocessors

@@ -2,9 +2,10 @@
 
 import itertools
 import math
+from typing import Any
 
 from onnx2gpu.graph.convolution import Window
-from onnx2gpu.graph.movement import unflatten_position
+from onnx2gpu.graph.movement import Position, unflatten_position
 from onnx2gpu.graph.reduction import identity
 from onnx2gpu.graph.sizes import Size, ceil_div, hint, product
 from onnx2gpu.planner.glsl import scalar_text
@@ -12,6 +13,7 @@ from onnx2gpu.planner.glsl.functions import Function
 from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.kernels.window_costs import (
     MAX_UNROLLED_LOADS,
+    Blocking,
     Problem,
     candidates,
     group_items,
@@ -26,7 +28,7 @@ def build(job: Job) -> None:
     geometry, (x, *weights) = window.geometry, window.inputs
     half = bool(weights) or job.reads_half
     plain_sides = _plain_sides(job, window)
-    problem = _problem(window, job.stored_type(half).itemsize, plain_sides)
+    problem = problem_of(window, job.stored_type(half).itemsize, plain_sides > 0)
     blocking = job.choose(problem, candidates(problem, job.capabilities))
     lanes, rank = blocking.lanes, len(geometry.kernel)
     lane = variable(LANE, lanes)
@@ -34,7 +36,6 @@ def build(job: Job) -> None:
 
     vectors = ceil_div(channels, lanes)
     channel = variable("vector", vectors) * lanes + lane
-    in_channels = below(channel, channels)
     block = [*[1] * rank, blocking.height, blocking.width][-rank:]
     blocks = (images, *map(ceil_div, output, block))
     image, *corner = unflatten_position(variable("block", product(blocks)), blocks)
@@ -44,12 +45,10 @@ def build(job: Job) -> None:
     def last(line: Size, column: Size) -> tuple[Size, ...]:
         return (*plane, line, column)[-rank:]
 
-    by_pixel = problem.columns(blocking.width)
-    columns = sorted(set(itertools.chain(*by_pixel)))
     line = variable("line", problem.lines(blocking.height))
     *source, start = geometry.source(tuple(corner), last(line, 0))
-    source.append(start + variable("column", columns[-1] + 1))
-    guard = in_channels
+    source.append(start + variable("column", problem.offsets(blocking.width)[-1] + 1))
+    guard = below(channel, channels)
     for c, pixels, length in zip(source, block, x.shape[2:], strict=True):
         guard += below(c, length) if pixels > 1 else ()
     value = job.evaluator().value(x, (image, channel, *source), guard)
@@ -58,44 +57,63 @@ def build(job: Job) -> None:
 
     for weight in weights:
         tap = last(variable("line", problem.taps[1]), variable("tap", problem.taps[0]))
-        value = job.evaluator().value(weight, (*tap, channel), in_channels)
+        value = job.evaluator().value(weight, (*tap, channel), below(channel, channels))
         parameters = ["vector", "plane", "line", "tap"]
         Function(job.source, "load_weight", parameters, lane, lanes).returns(value)
-
-    type_name = job.source.type(window.dtype)
-    offsets = [*[0] * rank, variable("y", blocking.height), variable("x", blocking.width)][-rank:]
-    pixel = [c + offset for c, offset in zip(corner, offsets, strict=True)]
-    parameters = ["block", "vector", "y", "x", f"{type_name} totals[{lanes}]"]
-    job.write_epilogue(
-        Function(job.source, "store", parameters, lane, lanes, prefetches=True),
-        {window: Provided(window.dtype, "totals")},
-        (image, channel, *pixel),
-        half,
-        guard=tuple(itertools.chain(*map(below, pixel, output))),
-        overhang=in_channels,
-    )
+    write_store(job, window, blocking, ["block"], (image, channel, *corner), half)
 
     count, items = product(blocks) * vectors, group_items(blocking)
-    is_short = len(columns) * problem.lines(blocking.height) <= MAX_UNROLLED_LOADS
     job.emit(
         "window",
         ceil_div(count, items),
         items * blocking.workers,
-        operations=window.size * 2 * math.prod(geometry.kernel),
+        operations=operations(window),
         count=count,
         blocks=product(blocks),
         run=_run(vectors, plain_sides),
-        type=type_name,
-        blocking=blocking,
-        taps=problem.taps,
-        line_stride=problem.strides[0],
-        columns=columns,
-        column_of=[list(map(columns.index, taps)) for taps in by_pixel],
-        unroll=is_short and not job.capabilities.software,
-        weighted=problem.weighted,
-        identity=scalar_text.literal(identity(window.combiner, window.dtype), window.dtype),
-        combine=scalar_text.call(window.combiner, window.dtype, window.dtype, ["a", "b"]),
+        type=job.source.type(window.dtype),
+        **sliding(job, window, problem, blocking),
     )
+
+
+def write_store(
+    job: Job, window: Window, blocking: Blocking, names: list[str], first: Position, half: bool
+) -> None:
+    """Write `store` for pixel (y, x) of the block whose `first` position has these variables."""
+    (image, channel, *corner), (_, channels, *output) = first, window.shape
+    offsets = [*[0] * len(corner), variable("y", blocking.height), variable("x", blocking.width)]
+    pixel = [c + offset for c, offset in zip(corner, offsets[-len(corner) :], strict=True)]
+    lanes = blocking.lanes
+    parameters = [*names, "vector", "y", "x", f"{job.source.type(window.dtype)} totals[{lanes}]"]
+    job.write_epilogue(
+        Function(job.source, "store", parameters, variable(LANE, lanes), lanes, prefetches=True),
+        {window: Provided(window.dtype, "totals")},
+        (image, channel, *pixel),
+        half,
+        guard=tuple(itertools.chain(*map(below, pixel, output))),
+        overhang=below(channel, channels),
+    )
+
+
+def sliding(job: Job, window: Window, problem: Problem, blocking: Blocking) -> dict[str, Any]:
+    """The parameters of `sliding.glsl`."""
+    offsets = problem.offsets(blocking.width)
+    is_short = problem.inputs(blocking.height, blocking.width) <= MAX_UNROLLED_LOADS
+    return {
+        "blocking": blocking,
+        "taps": problem.taps,
+        "line_stride": problem.strides[0],
+        "offsets": offsets,
+        "offset_of": [list(map(offsets.index, taps)) for taps in problem.columns(blocking.width)],
+        "unroll_lines": is_short and not job.capabilities.software,
+        "weighted": problem.weighted,
+        "identity": scalar_text.literal(identity(window.combiner, window.dtype), window.dtype),
+        "combine": scalar_text.call(window.combiner, window.dtype, window.dtype, ["a", "b"]),
+    }
+
+
+def operations(window: Window) -> Size:
+    return window.size * 2 * math.prod(window.geometry.kernel)
 
 
 def _plain_sides(job: Job, window: Window) -> int:
@@ -114,7 +132,7 @@ def _run(vectors: Size, plain_sides: int) -> Size:
     return 2 if plain_sides == 1 and isinstance(vectors, int) and vectors % 2 == 0 else 1
 
 
-def _problem(window: Window, itemsize: int, plain_sides: int) -> Problem:
+def problem_of(window: Window, itemsize: int, by_pixels: bool) -> Problem:
     geometry = window.geometry
     images, channels, *output = map(hint, window.shape)
     *planes, lines, width = (1, *output)
@@ -129,5 +147,5 @@ def _problem(window: Window, itemsize: int, plain_sides: int) -> Problem:
         geometry.dilations[-1],
         itemsize,
         len(window.inputs) > 1,
-        plain_sides > 0,
+        by_pixels,
     )

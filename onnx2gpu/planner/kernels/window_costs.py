@@ -43,8 +43,20 @@ class Problem(NamedTuple):
         taps = range(self.taps[0])
         return [[x * self.strides[1] + tap * self.dilation for tap in taps] for x in range(width)]
 
+    def offsets(self, width: int) -> list[int]:
+        """The input columns that a block reads."""
+        return sorted(set(itertools.chain(*self.columns(width))))
+
     def lines(self, height: int) -> int:
         return (height - 1) * self.strides[0] + self.taps[1]
+
+    def inputs(self, height: int, width: int) -> int:
+        """How many vectors a block reads of each plane."""
+        return self.lines(height) * len(self.offsets(width))
+
+    def can_unroll(self, height: int, width: int) -> bool:
+        """A block of several lines needs that."""
+        return self.strides[0] > 0 and self.inputs(height, width) <= MAX_UNROLLED_LOADS
 
 
 class Rates(NamedTuple):
@@ -90,8 +102,7 @@ def candidates(problem: Problem, capabilities: Capabilities) -> list[Blocking]:
                 threads <= capabilities.max_threads and exchanged <= capabilities.shared_bytes
             )
             return has_room and height == 1 and width <= workers
-        loads = problem.lines(height) * len(set(itertools.chain(*problem.columns(width))))
-        unrolls = problem.strides[0] > 0 and loads <= MAX_UNROLLED_LOADS
+        unrolls = problem.can_unroll(height, width)
         return height * width * lanes <= MAX_TOTALS and (height == 1 or unrolls)
 
     sides = (1, 2) if capabilities.software else (1, 2, 4, 7, 8)
@@ -111,8 +122,7 @@ def cycles(problem: Problem, blocking: Blocking, cores: int, rates: Rates) -> fl
     items = problem.planes * blocks * ceil_div(problem.channels, lanes)
     busiest = ceil_div(ceil_div(items, group_items(blocking)), cores) * group_items(blocking)
 
-    inputs = problem.lines(height) * len(set(itertools.chain(*problem.columns(width))))
-    loads = planes * (inputs + problem.weighted * taps * tap_lines)
+    loads = planes * (problem.inputs(height, width) + problem.weighted * taps * tap_lines)
     totals = height * width * lanes
     operations = totals * (taps * tap_lines * planes + 8) + loads * lanes
     moving = (loads + height * width) * (rates.load + lanes * problem.itemsize * rates.load_byte)
