@@ -72,7 +72,8 @@ void stage_products(int item, int block, int own_row) {
         FRAGMENT_SUM products[FRAGMENTS];
         [[unroll]] for (int i = 0; i < FRAGMENTS; i++) products[i] = FRAGMENT_SUM(0.0);
         [[unroll]] for (int slice = 0; slice < QUERY_SLICES; slice++) {
-            SliceB keys = fill_k(item, first_key, slice, fetch_k(item, first_key, slice));
+            ivec2 phase = ivec2(0, slice);
+            SliceB keys = fill_k(item, first_key, phase, fetch_k(item, first_key, phase));
             [[unroll]] for (int i = 0; i < FRAGMENTS; i++) {
                 multiply_add(queries[i][slice], keys, products[i]);
             }
@@ -117,7 +118,7 @@ void attend_to(int item, int block, int first_query, int own_row) {
     stage_products(item, block, own_row);
     Fetched_v fetched[VALUE_FRAGMENTS];
     REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) {
-        fetched[j] = fetch_v(item, j * FRAGMENT.y, block);
+        fetched[j] = fetch_v(item, j * FRAGMENT.y, ivec2(block, 0));
     }
     subgroupBarrier();
     SliceA weights[FRAGMENTS];
@@ -133,7 +134,7 @@ void attend_to(int item, int block, int first_query, int own_row) {
                     gl_CooperativeMatrixLayoutColumnMajor);
     }
     REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) {
-        SliceB values = fill_v(item, j * FRAGMENT.y, block, fetched[j]);
+        SliceB values = fill_v(item, j * FRAGMENT.y, ivec2(block, 0), fetched[j]);
         [[unroll]] for (int i = 0; i < FRAGMENTS; i++) {
             results[i][j] = results[i][j] * shrink[i];
             multiply_add(weights[i], values, results[i][j]);
@@ -169,7 +170,8 @@ void run() {
     [[unroll]] for (int i = 0; i < FRAGMENTS; i++) {
         int first = first_query + i * FRAGMENT.x;
         [[unroll]] for (int slice = 0; slice < QUERY_SLICES; slice++) {
-            queries[i][slice] = fill_q(item, first, slice, fetch_q(item, first, slice));
+            ivec2 phase = ivec2(0, slice);
+            queries[i][slice] = fill_q(item, first, phase, fetch_q(item, first, phase));
         }
         REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) results[i][j] = FRAGMENT_SUM(0.0);
         [[unroll]] for (int v = 0; v < VECTORS_A; v++) {

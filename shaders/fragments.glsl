@@ -99,42 +99,47 @@ void multiply_add(SliceA a, SliceB b, inout FRAGMENT_SUM total) {
 }
 
 // For each operand, `fetch` asks for the words of a slice, and `fill` later makes it of them.
+// A slice is given as its run and its phase.
 {% for name, operand in operands.items() %}
 {% set side = "A" if loop.first else "B" %}
 struct Fetched_{{ name }} { Words_load_{{ name }} words[VECTORS_{{ side }}][{{ operand.parts }}]; };
 
 // Rows past the end repeat the last one, and their results are never used.
 ivec2 place_{{ name }}(int first_row, int v) {
-    ivec2 slot = slot_{{ side }}(v);
-    return ivec2(min(first_row + slot.x, {{ size(operand.rows) }} - 1), slot.y);
+    ivec2 place = slot_{{ side }}(v) + ivec2(first_row, 0);
+{% if operand.last_row is not none %}
+    place.x = min(place.x, {{ size(operand.last_row) }});
+{% endif %}
+    return place;
 }
 
-Fetched_{{ name }} fetch_{{ name }}(int item, int first_row, int slice) {
+Fetched_{{ name }} fetch_{{ name }}(int item, int first_row, ivec2 slice) {
     Fetched_{{ name }} fetched;
     [[unroll]] for (int v = 0; v < VECTORS_{{ side }}; v++) {
         ivec2 place = place_{{ name }}(first_row, v);
         [[unroll]] for (int part = 0; part < {{ operand.parts }}; part++) {
-            fetched.words[v][part] = prefetch_load_{{ name }}(item, place.x, slice, place.y, part);
+            fetched.words[v][part] = prefetch_load_{{ name }}(
+                item, place.x, slice.x, slice.y, place.y, part);
         }
     }
     return fetched;
 }
 
-Slice{{ side }} fill_{{ name }}(int item, int first_row, int slice, Fetched_{{ name }} fetched) {
+Slice{{ side }} fill_{{ name }}(int item, int first_row, ivec2 slice, Fetched_{{ name }} fetched) {
     HALF halves[VECTORS_{{ side }}][PARTS][LANES];
     [[unroll]] for (int v = 0; v < VECTORS_{{ side }}; v++) {
         ivec2 place = place_{{ name }}(first_row, v);
 {% if operand.moves_halves %}
         [[unroll]] for (int part = 0; part < PARTS; part++) {
             uvec4 words = load_{{ name }}(
-                item, place.x, slice, place.y, part, fetched.words[v][part]);
+                item, place.x, slice.x, slice.y, place.y, part, fetched.words[v][part]);
             [[unroll]] for (int lane = 0; lane < LANES; lane++) {
                 halves[v][part][lane] = element(words, lane);
             }
         }
 {% else %}
         float values[LANES] = load_{{ name }}(
-            item, place.x, slice, place.y, 0, fetched.words[v][0]);
+            item, place.x, slice.x, slice.y, place.y, 0, fetched.words[v][0]);
 {% if operand.may_overflow %}
         [[unroll]] for (int lane = 0; lane < LANES; lane++) check_half(values[lane], true);
 {% endif %}

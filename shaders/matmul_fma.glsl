@@ -52,7 +52,7 @@ void fetch_{{ name }}(int item, ivec2 corner, int step) {
     [[unroll]] for (int i = 0; i < {{ loads }}; i++) {
         ivec2 slot = slot_{{ name }}(i);
         fetched_{{ name }}[i] = prefetch_load_{{ name }}(
-            item, row_{{ name }}(corner, slot), step, slot.y, 0);
+            item, row_{{ name }}(corner, slot), step, 0, slot.y, 0);
     }
 }
 
@@ -60,7 +60,7 @@ void stage_{{ name }}(int item, ivec2 corner, int step, int start) {
     [[unroll]] for (int i = 0; i < {{ loads }}; i++) {
         ivec2 slot = slot_{{ name }}(i);
         T values[LANES] = load_{{ name }}(
-            item, row_{{ name }}(corner, slot), step, slot.y, 0, fetched_{{ name }}[i]);
+            item, row_{{ name }}(corner, slot), step, 0, slot.y, 0, fetched_{{ name }}[i]);
         if (i * THREADS + THREAD < {{ slots }}) {
             stage_vector(start + slot.x * OPERAND_STRIDE + slot.y, values);
         }

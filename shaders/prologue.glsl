@@ -12,12 +12,10 @@ void prologue{{ n }}() {
     int worker = remainder(THREAD, WORKERS);
     REPEAT for (int first = 0; first < SUMS; first += THREADS / WORKERS) {
         int row = first + quotient(THREAD, WORKERS), own_row = min(row, SUMS - 1);
-        Words_keep{{ n }} words = prefetch_keep{{ n }}(own_row);
         float totals[LANES], sums[WIDTH];
         [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[lane] = 0.0;
         REPEAT for (int start = 0; start < TERMS; start += WORKERS) {
-            int column = min(start + worker, TERMS - 1);
-            float values[LANES] = terms{{ n }}(own_row, column, prefetch_terms{{ n }}(own_row, column));
+            float values[LANES] = terms{{ n }}(own_row, min(start + worker, TERMS - 1));
             [[unroll]] for (int lane = 0; lane < LANES; lane++) {
                 totals[lane] += start + worker < TERMS ? values[lane] : 0.0;
             }
@@ -31,7 +29,7 @@ void prologue{{ n }}() {
             }
 {% endif %}
         }
-        if (worker == 0 && row < SUMS) keep{{ n }}(row, sums, words);
+        if (worker == 0 && row < SUMS) keep{{ n }}(row, sums);
     }
     barrier();
 }

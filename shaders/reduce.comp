@@ -7,8 +7,6 @@ const int GROUP_ROWS = {{ sharing.rows }};
 const int WORKERS = {{ sharing.workers }};
 const int SPLITS = {{ sharing.splits }};
 const int BATCH = {{ batch }};
-// Whether a thread asks for all that it reads at the start, and so waits for memory only once.
-const bool EARLY = {{ early | lower }};
 // Neighbouring threads read neighbouring memory.
 const int WORKER_STRIDE = {{ 1 if along_row else sharing.rows }};
 const int ROW_STRIDE = {{ sharing.workers if along_row else 1 }};
@@ -61,17 +59,13 @@ void exchange{{ n }}(int local_row, int worker) {
     }
 }
 
-Words_load{{ n }} words{{ n }}[BATCH];
-
 void accumulate{{ n }}(int row, int first_column) {
     {{ T }} totals[LANES];
     [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[lane] = {{ stage.identity }};
     for (int start = 0; start < COLUMNS; start += BATCH * WORKERS * SPLITS) {
         [[unroll]] for (int i = 0; i < BATCH; i++) {
             int column = start + i * WORKERS * SPLITS + first_column;
-            int own = min(column, COLUMNS - 1);
-            if (!EARLY) words{{ n }}[i] = prefetch_load{{ n }}(row, own);
-            {{ T }} values[LANES] = load{{ n }}(row, own, words{{ n }}[i]);
+            {{ T }} values[LANES] = load{{ n }}(row, min(column, COLUMNS - 1));
             [[unroll]] for (int lane = 0; lane < LANES; lane++) {
                 {{ T }} value = column < COLUMNS ? values[lane] : {{ stage.identity }};
                 totals[lane] = combine{{ n }}(totals[lane], value);
@@ -112,39 +106,19 @@ bool join_splits(int row_group, int split, int local_row, int worker) {
 }
 
 {% endif %}
-Words_store store_words[BATCH];
-
-void prefetch(int row, int worker) {
-{% if not stores_rows %}
-    store_words[0] = prefetch_store(row);
-{% endif %}
-    if (!EARLY) return;
-    [[unroll]] for (int i = 0; i < BATCH; i++) {
-        int column = min(i * WORKERS + worker, COLUMNS - 1);
-{% for stage in stages %}
-        words{{ loop.index0 }}[i] = prefetch_load{{ loop.index0 }}(row, column);
-{% endfor %}
-{% if stores_rows %}
-        store_words[i] = prefetch_store(row, column);
-{% endif %}
-    }
-}
-
 void run() {
+{% for level in prologue %}
+    prologue{{ loop.index0 }}();
+{% endfor %}
     int worker = remainder(quotient(THREAD, WORKER_STRIDE), WORKERS);
     int local_row = remainder(quotient(THREAD, ROW_STRIDE), GROUP_ROWS);
     int row_group = quotient(GROUP, SPLITS);
     int split = remainder(GROUP, SPLITS);
     int row = row_group * GROUP_ROWS + local_row;
-    // Threads past the last row repeat it, since every thread must reach the barriers.
-    int own_row = min(row, ROWS - 1);
 
-{% for level in prologue %}
-    prologue{{ loop.index0 }}();
-{% endfor %}
-    prefetch(own_row, worker);
+    // Threads past the last row repeat it, since every thread must reach the barriers.
 {% for stage in stages %}
-    accumulate{{ loop.index0 }}(own_row, split * WORKERS + worker);
+    accumulate{{ loop.index0 }}(min(row, ROWS - 1), split * WORKERS + worker);
     exchange{{ loop.index0 }}(local_row, worker);
 {% endfor %}
 {% if hand_over %}
@@ -154,15 +128,11 @@ void run() {
 {% if stores_rows %}
     for (int start = 0; start < COLUMNS; start += BATCH * WORKERS) {
         [[unroll]] for (int i = 0; i < BATCH; i++) {
-            int column = min(start + i * WORKERS + worker, COLUMNS - 1);
-            if (!EARLY) store_words[i] = prefetch_store(row, column);
-        }
-        [[unroll]] for (int i = 0; i < BATCH; i++) {
             int column = start + i * WORKERS + worker;
-            if (column < COLUMNS) store(row, column, store_words[i]);
+            if (column < COLUMNS) store(row, column);
         }
     }
 {% else %}
-    if (worker == 0) store(row, store_words[0]);
+    if (worker == 0) store(row);
 {% endif %}
 }

@@ -27,6 +27,7 @@ from onnx2gpu_runtime.errors import ModelError
 
 VECTOR = 8
 """The elements that a product loads at once."""
+CHANNEL_BLOCK = 32
 MIN_GROUP_WIDTH = 16
 """Narrower groups are merged, with zeros between them, to fill a matrix fragment."""
 MAX_WINDOW_WIDTH = 16
@@ -160,11 +161,15 @@ def _convolve_as_product(x: Tensor, weights: Tensor, geometry: Geometry, groups:
     packed = Packed(x, 1, overlap * rereads((outputs // groups,)))
     padded = pad(packed, geometry.before, geometry.after)
     filters = weights if taps_inside else move_axis(weights, 1, -1)
+    # With all taps of a block of channels in a row, most of each position is a constant.
+    if in_blocks := taps > 1 and width % CHANNEL_BLOCK == 0:
+        filters = move_axis(reshape(filters, [*filters.shape[:-1], -1, CHANNEL_BLOCK]), -2, 1)
 
     def locate(position: Position) -> Position:
         group, pixel, *tap = position
         image, *output = unflatten_position(pixel, pixels)
         channel = tap.pop(0 if taps_inside else -1)
+        channel += tap.pop(0) * CHANNEL_BLOCK if in_blocks else 0
         return image, group * width + channel, *geometry.source(tuple(output), tuple(tap))
 
     patches = reindex(padded, [groups, product(pixels), *filters.shape[1:]], locate)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from onnx2gpu.graph.contraction import matmul
-from onnx2gpu.graph.dtypes import FLOAT32, UINT8
+from onnx2gpu.graph.digest import digest
+from onnx2gpu.graph.dtypes import FLOAT32, UINT8, UINT32
 from onnx2gpu.graph.movement import (
     narrow,
     normal_axis,
@@ -14,7 +15,7 @@ from onnx2gpu.graph.movement import (
     unsqueeze,
 )
 from onnx2gpu.graph.sizes import ceil_div
-from onnx2gpu.graph.tensor import Tensor, apply, cast, constant, expand, full, where
+from onnx2gpu.graph.tensor import Constant, Tensor, apply, cast, constant, expand, full, where
 from onnx2gpu.importer.constants import FourBit
 from onnx2gpu.importer.operators.quantization import spread
 from onnx2gpu.importer.registry import operator
@@ -26,9 +27,18 @@ def unpack(rows: Tensor, bits: int, run: int = 1) -> Tensor:
     if bits == 8:
         return rows
     count, length = rows.shape
-    shifts = constant(np.arange(0, 8, bits)[:, None], UINT8)
-    codes = apply("shift_right", reshape(rows, [count, length // run, 1, run]), shifts)
-    return reshape(codes & (1 << bits) - 1, [count, length * 8 // bits])
+    if run == 1 and isinstance(rows, Constant) and length % UINT32.itemsize == 0:
+        rows = _as_words(rows)
+    shifts = constant(np.arange(0, 8 * rows.dtype.itemsize, bits)[:, None], rows.dtype)
+    codes = apply("shift_right", reshape(rows, [count, rows.shape[1] // run, 1, run]), shifts)
+    return reshape(cast(codes & (1 << bits) - 1, UINT8), [count, length * 8 // bits])
+
+
+def _as_words(rows: Constant) -> Tensor:
+    """One load then serves a whole vector of codes."""
+    shape = rows.shape[0], rows.shape[1] // UINT32.itemsize
+    key = digest("words", rows.key)
+    return Constant(key, shape, UINT32, lambda: np.ascontiguousarray(rows.load()).view("<u4"))
 
 
 @operator("com.microsoft.MatMulNBits")

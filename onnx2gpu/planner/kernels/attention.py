@@ -9,7 +9,7 @@ from onnx2gpu.graph.sizes import ceil_div, hint, product, round_up
 from onnx2gpu.planner.engines import Engine, engine_for
 from onnx2gpu.planner.glsl.functions import Function
 from onnx2gpu.planner.job import Job
-from onnx2gpu.planner.kernels.operands import batch_position, write_loader, write_store
+from onnx2gpu.planner.kernels.operands import Slicing, batch_position, write_loader, write_store
 from onnx2gpu.planner.packing import VECTOR_BYTES
 from onnx2gpu.planner.positions import LANE, below, variable
 from onnx2gpu.planner.values import Provided
@@ -55,10 +55,15 @@ def build(job: Job) -> None:
     blocks = round_up(blocks, sharing.layers)
 
     slices = ceil_div(int(scores.inputs[0].shape[-1]), engine.depth)
-    sources = zip("qkv", (*scores.inputs, result.inputs[1]), (slices, slices, blocks), strict=True)
+    rows = sharing.fragments * sharing.teams * engine.rows
+    sources = {
+        "q": (scores.inputs[0], Slicing(1, slices, engine.depth), rows),
+        "k": (scores.inputs[1], Slicing(1, slices, engine.depth), engine.depth * sharing.layers),
+        "v": (result.inputs[1], Slicing(blocks, 1, engine.depth), engine.columns),
+    }
     operands = {
-        name: write_loader(job, name, x, batch, engine, count, engine.depth)
-        for name, x, count in sources
+        name: write_loader(job, name, x, batch, engine, slicing, tile_rows)
+        for name, (x, slicing, tile_rows) in sources.items()
     }
 
     lane = variable(LANE, engine.lanes)
@@ -69,7 +74,6 @@ def build(job: Job) -> None:
     parameters = ["item", "row", "vector", f"float products[{engine.lanes}]"]
     Function(job.source, "logits", parameters, lane, engine.lanes).returns(logit)
 
-    rows = sharing.fragments * sharing.teams * engine.rows
     write_store(job, result, engine.lanes, round_up(queries, rows), width)
     job.emit(
         "attention",

@@ -87,7 +87,7 @@ def _sharing(job: Job, rows: int, columns: int, along_row: bool) -> tuple[int, i
     threads = 64 if capabilities.software else most
     wanted = ceil_div(capabilities.multiprocessors * BUSY_THREADS, rows)
     if along_row:
-        workers = min(max(wanted, 4 * SECTOR), columns, threads)
+        workers = min(max(wanted, 4 * SECTOR), 2 * columns - 1, threads)
     else:
         workers = min(wanted, columns, threads // min(SECTOR, rows))
     return threads, power_of_two_within(workers)

@@ -9,7 +9,7 @@ from onnx2gpu.graph.tensor import Constant, Tensor
 from onnx2gpu.planner.engines import Engine, engine_for
 from onnx2gpu.planner.glsl.functions import is_gather
 from onnx2gpu.planner.job import Job
-from onnx2gpu.planner.kernels.operands import write_loader, write_store
+from onnx2gpu.planner.kernels.operands import Slicing, write_loader, write_store
 from onnx2gpu.planner.kernels.tile_costs import Problem, Reading, candidates
 from onnx2gpu.planner.kernels.tiles import Tile
 from onnx2gpu.planner.packing import Storage
@@ -60,8 +60,10 @@ def write_tile(job: Job, node: MatMul, tile: Tile) -> dict[str, Any]:
     """Write the loaders that `tile.glsl` calls, and return its parameters."""
     engine, steps = tile.engine, ceil_div(node.inputs[0].shape[-1], tile.depth)
     require(steps >= tile.splits)
-    slice_depth = engine.depth if engine.matrix_type else tile.depth
-    slices = steps * (tile.depth // slice_depth)
+    if engine.matrix_type:
+        slicing = Slicing(steps * tile.teams[2], tile.fragments[2], engine.depth)
+    else:
+        slicing = Slicing(steps, 1, tile.depth)
     return {
         "threads": tile.threads,
         "subgroup": engine.team if engine.matrix_type else None,
@@ -73,8 +75,8 @@ def write_tile(job: Job, node: MatMul, tile: Tile) -> dict[str, Any]:
         "steps": steps,
         "refetches": not isinstance(steps, int) or steps > tile.splits,
         "operands": {
-            name: write_loader(job, name, x, node.shape[:-2], engine, slices, slice_depth)
-            for name, x in zip("ab", node.inputs, strict=True)
+            name: write_loader(job, name, x, node.shape[:-2], engine, slicing, rows)
+            for name, x, rows in zip("ab", node.inputs, (tile.rows, tile.columns), strict=True)
         },
         "type": job.source.type(node.dtype),
         "unroll": not job.capabilities.software,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from onnx2gpu.graph.contraction import MatMul, Packed
 from onnx2gpu.graph.movement import Position, unflatten_position
-from onnx2gpu.graph.sizes import Shape, Size, product
+from onnx2gpu.graph.sizes import Shape, Size, product, same
 from onnx2gpu.graph.tensor import Constant, Tensor
 from onnx2gpu.planner.engines import Engine
 from onnx2gpu.planner.glsl.functions import Function
@@ -25,7 +25,8 @@ from onnx2gpu.planner.values import Load, Provided, loads
 class Loader(NamedTuple):
     """How a template should use one."""
 
-    rows: Size
+    last_row: Size | None
+    """None if no tile hangs over it."""
     moves_halves: bool
     """Whether it gives eight 16-bit values as they are stored, and not an array of numbers."""
     parts: int = 1
@@ -35,16 +36,26 @@ class Loader(NamedTuple):
     """Whether neighbours along K lie apart in memory."""
 
 
+class Slicing(NamedTuple):
+    """K as runs of slices. A template unrolls the phases of a run, so each is a constant."""
+
+    runs: Size
+    phases: int
+    depth: int
+    """Of a slice."""
+
+
 def write_loader(
-    job: Job, name: str, x: Tensor, batch: Shape, engine: Engine, slices: Size, slice_depth: int
+    job: Job, name: str, x: Tensor, batch: Shape, engine: Engine, slicing: Slicing, tile_rows: int
 ) -> Loader:
     """Write `load_NAME`, which reads a vector of a slice along K. Past K it gives zeros."""
-    lanes, (rows, depth) = engine.lanes, x.shape[-2:]
+    lanes, (rows, depth), (runs, phases, slice_depth) = engine.lanes, x.shape[-2:], slicing
+    last_row = None if same(rows % tile_rows, 0) else rows - 1
     lane = variable(LANE, lanes)
     item = broadcast_source(batch_position(batch), batch, x.shape[:-2])
-    number, row = variable("slice", slices), variable("row", rows)
+    number, row = variable("run", runs) * phases + variable("phase", phases), variable("row", rows)
     offset = variable("vector", slice_depth // lanes) * lanes + lane
-    parameters = ["item", "row", "slice", "vector", "part"]
+    parameters = ["item", "row", "run", "phase", "vector", "part"]
     function = Function(job.source, f"load_{name}", parameters, lane, lanes, prefetches=True)
 
     if (
@@ -55,7 +66,7 @@ def write_loader(
         storage = sliced_weight_storage(weights, slice_depth, engine.parts, x.origin)
         address = storage.address((*item, number, variable("part", engine.parts), row, offset))
         function.returns_halves(Load(x.dtype, storage, address, below(number * slice_depth, depth)))
-        return Loader(rows, moves_halves=True, parts=engine.parts)
+        return Loader(last_row, moves_halves=True, parts=engine.parts)
 
     k = number * slice_depth + offset
     value = job.evaluator().masked(x, (*item, row, k), below(k, depth), 0)
@@ -69,7 +80,7 @@ def write_loader(
         job.source.enable_reports()
     addresses = (load.address for load in loads(value))
     scattered = any(varies(a) and start_of_vector(a, lane) is None for a in addresses)
-    return Loader(rows, moves_halves, 1, may_overflow, scattered)
+    return Loader(last_row, moves_halves, 1, may_overflow, scattered)
 
 
 def write_store(job: Job, node: MatMul, lanes: int, tiled_rows: Size, tiled_columns: Size) -> None:

@@ -17,8 +17,6 @@ from onnx2gpu_runtime.plan import Role
 
 PROLOGUE_BYTES = 8192
 """Of shared memory."""
-SPARSE_THREADS = 512
-"""So few on a multiprocessor have the registers to load everything at the start."""
 
 
 def build(job: Job, prologue: tuple[Hashable, ...] = ()) -> None:
@@ -52,9 +50,6 @@ def build(job: Job, prologue: tuple[Hashable, ...] = ()) -> None:
         bindings = job.hand_over(_partials(first, row_groups, sharing, width), row_groups)
     threads = sharing.rows * sharing.workers
     batch = min(BATCH, ceil_div(hint(columns.count), sharing.workers * sharing.splits))
-    batch = 1 if job.capabilities.software else batch
-    is_one_batch = isinstance(columns.count, int) and columns.count <= batch * sharing.workers
-    is_sparse = hint(row_groups) * threads <= SPARSE_THREADS * job.capabilities.multiprocessors
     job.emit(
         "reduce",
         row_groups * sharing.splits,
@@ -66,8 +61,7 @@ def build(job: Job, prologue: tuple[Hashable, ...] = ()) -> None:
         along_row=layout.along_row,
         lanes=lanes,
         width=width,
-        batch=batch,
-        early=is_one_batch and is_sparse and threads <= SPARSE_THREADS and sharing.splits == 1,
+        batch=1 if job.capabilities.software else batch,
         software=job.capabilities.software,
         stores_rows=stores_rows,
         stages=[_stage(job, stage) for stage in stages],

@@ -48,8 +48,7 @@ class Rows:
 
     def function(self, name: str) -> Function:
         """For a vector of columns."""
-        source = self._job.source
-        return Function(source, name, ["row", "column"], self.lane, self.lanes, prefetches=True)
+        return Function(self._job.source, name, ["row", "column"], self.lane, self.lanes)
 
     def provided(self, stage: Reduce, name: str) -> Value:
         return Provided(stage.dtype, name, varies=not self.along_row)
@@ -57,6 +56,6 @@ class Rows:
     def write_store(self, name: str, provided: Mapping[Tensor, Value], *arrays: str) -> None:
         """For a result with one element for each row."""
         lane = 0 if self.along_row else self.lane
-        function = Function(self._job.source, name, ["row", *arrays], lane, self.width, True)
+        function = Function(self._job.source, name, ["row", *arrays], lane, self.width)
         position = position_of(self.rows, Sweep(1, dict.fromkeys(self._axes, 0), ()))
         self._job.write_epilogue(function, provided, position, False, (), self.rows.guard)

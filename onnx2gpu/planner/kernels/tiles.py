@@ -38,7 +38,7 @@ class Tile:
     teams: tuple[int, int, int]
     """In the workgroup: along M, N and K."""
     buffers: int
-    """Copies of the operands in shared memory. Matrices need none."""
+    """Slices of the operands at hand: in registers for matrices, and else in shared memory."""
     passes: int
     """The results leave through shared memory, in this many bands of rows."""
     splits: int = 1
@@ -71,7 +71,8 @@ class Tile:
 
     @property
     def shared_vectors(self) -> int:
-        operands = self.buffers * (self.rows + self.columns) * self.operand_stride
+        staged = 0 if self.engine.matrix_type else self.buffers
+        operands = staged * (self.rows + self.columns) * self.operand_stride
         return max(operands, self.teams[2] * self.rows // self.passes * self.result_stride)
 
 
@@ -93,7 +94,7 @@ def tiles(engine: Engine, capabilities: Capabilities) -> list[Tile]:
             continue
         options = (
             Tile(engine, (down, across, deep), tuple(teams), buffers, passes)
-            for buffers in ((0,) if engine.matrix_type else (2, 1))
+            for buffers in ((deep,) if engine.matrix_type else (2, 1))
             for passes in range(1, down + 1)
             if down % passes == 0
         )
