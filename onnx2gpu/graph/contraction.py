@@ -27,20 +27,22 @@ class Packed(Tensor):
 class MatMul(Tensor):
     """The product of [..., M, K] and the transpose of [..., N, K], with broadcasting."""
 
-    def __init__(self, a: Tensor, b: Tensor) -> None:
+    def __init__(self, a: Tensor, b: Tensor, period: int = 1) -> None:
         batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
         super().__init__((*batch, a.shape[-2], b.shape[-2]), a.dtype, a, b)
+        self.period = period
+        """So many slices of K in a row are neighbouring taps, whose positions differ little."""
 
 
 def rereads(other_rows: Shape) -> int:
     return ceil_div(hint(product(other_rows)), TYPICAL_TILE)
 
 
-def contract(a: Tensor, b: Tensor) -> Tensor:
+def contract(a: Tensor, b: Tensor, period: int = 1) -> Tensor:
     """Multiply [..., M, K] by the transpose of [..., N, K]."""
     if a.dtype != b.dtype or a.dtype == BOOL:
         raise ModelError(f"cannot multiply matrices of {a.dtype} and {b.dtype}")
-    product_ = MatMul(a, b)
+    product_ = MatMul(a, b, period)
     if a.is_empty or b.is_empty:
         return full(product_.shape, 0, a.dtype)
     # One row would waste a tile, and tiles hold no 64-bit values.

@@ -180,7 +180,8 @@ def _convolve_as_product(x: Tensor, weights: Tensor, geometry: Geometry, groups:
     depth = product(filters.shape[1:-1]) * (run + extra)
     patches = reshape(pad(patches, [0], [extra]), [groups, product(pixels), depth])
     filters = reshape(pad(filters, [0], [extra]), [groups, outputs // groups, depth])
-    result = contract(patches, Packed(filters, -1, rereads(pixels)))
+    period = geometry.kernel[-1] if in_blocks else 1
+    result = contract(patches, Packed(filters, -1, rereads(pixels)), period)
     result = reshape(move_axis(result, 0, 1), [*pixels, outputs])
     return move_axis(result, -1, 1)
 

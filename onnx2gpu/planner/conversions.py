@@ -17,13 +17,15 @@ from onnx2gpu_runtime.plan import Role
 
 _LANES = 8
 _MIN_REREADS = 3
+"""Twice that for quantised weights, which are smaller to read as they are."""
 
 
 def place_conversion(context: Context, packed: Packed) -> None:
     (x,) = packed.inputs
     if context.storage_of(packed) or packed in context.fusion.sealed or not packed.for_tiles:
         return
-    if packed.rereads < _MIN_REREADS or hint(x.shape[packed.axis]) < _LANES:
+    least = _MIN_REREADS * (2 if packed.is_fixed else 1)
+    if packed.rereads < least or hint(x.shape[packed.axis]) < _LANES:
         return
     if packed.rereads * hint(x.size) <= WORTH_A_DISPATCH:
         return

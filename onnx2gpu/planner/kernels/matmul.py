@@ -53,6 +53,7 @@ def problem_of(job: Job, node: MatMul) -> Problem:
         engine,
         job.can_hand_over,
         (_reading(job, a, engine), _reading(job, b, engine)),
+        node.period,
     )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -92,9 +93,9 @@ def candidates(problem: Problem, capabilities: Capabilities) -> list[Patching]:
 @cache
 def _table(engine: Engine, capabilities: Capabilities) -> tuple[list[Tile], Array]:
     options = [
-        tile
+        replace(tile, passes=1)
         for tile in tiles(engine, capabilities)
-        if tile.passes == 1
+        if tile.buffers
         and tile.columns <= MAX_COLUMNS
         and tile.threads % (tile.columns // QUAD) == 0
     ]

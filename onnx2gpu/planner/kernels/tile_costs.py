@@ -40,6 +40,8 @@ class Problem(NamedTuple):
     engine: Engine
     can_split: bool
     readings: tuple[Reading, Reading]
+    period: int
+    """As `MatMul.period`."""
 
 
 class Rates(NamedTuple):
@@ -49,6 +51,7 @@ class Rates(NamedTuple):
     group: float
     wave: float
     step: float
+    wait: float
     band: float
     result: float
     serial: float
@@ -56,6 +59,8 @@ class Rates(NamedTuple):
     gather: float
     address: float
     window: float
+    in_period: float
+    copy: float
     convert: float
     fill_byte: float
     window_reuse: float
@@ -66,6 +71,8 @@ class Rates(NamedTuple):
     partial: float
     spill: float
     registers: float
+    transient: float
+    code: float
     overlap: float
 
 
@@ -74,13 +81,16 @@ MATRIX_RATES = Rates(
     group=2.6,
     wave=134.0,
     step=359.0,
+    wait=200.0,
     band=177.0,
     result=457.0,
     serial=6.33,
     load_byte=0.00853,
     gather=0.0338,
-    address=0.113,
-    window=0.116,
+    address=0.07,
+    window=0.14,
+    in_period=0.4,
+    copy=0.04,
     convert=0.45,
     fill_byte=0.0201,
     window_reuse=0.584,
@@ -91,6 +101,8 @@ MATRIX_RATES = Rates(
     partial=0.15,
     spill=0.00459,
     registers=48.4,
+    transient=0.6,
+    code=10.0,
     overlap=3.93,
 )
 FMA_RATES = Rates(
@@ -98,6 +110,7 @@ FMA_RATES = Rates(
     group=41.1,
     wave=476.0,
     step=388.0,
+    wait=1.0,
     band=123.0,
     result=60.3,
     serial=0.167,
@@ -105,6 +118,8 @@ FMA_RATES = Rates(
     gather=0.137,
     address=0.0293,
     window=0.0653,
+    in_period=1.0,
+    copy=0.001,
     convert=0.3,
     fill_byte=0.00612,
     window_reuse=0.428,
@@ -115,6 +130,8 @@ FMA_RATES = Rates(
     partial=0.138,
     spill=0.01,
     registers=30.0,
+    transient=1.0,
+    code=1.0,
     overlap=1.45,
 )
 
@@ -141,7 +158,17 @@ def candidates(
 
 def tabulate(options: list[Tile]) -> Array:
     rows = [
-        (t.rows, t.columns, t.depth, t.threads, *t.fragments, *t.teams, t.passes, t.shared_vectors)
+        (
+            t.rows,
+            t.columns,
+            t.depth,
+            t.threads,
+            *t.fragments,
+            *t.teams,
+            t.buffers > 0,
+            t.passes,
+            t.shared_vectors,
+        )
         for t in options
     ]
     return np.array(rows, np.float64).T.copy()
@@ -155,7 +182,9 @@ def _table(engine: Engine, capabilities: Capabilities) -> tuple[list[Tile], Arra
 
 def cycles(problem: Problem, table: Array, splits: Array, cores: int, rates: Rates) -> Array:
     """For each tile of a table. Infinite where K is too short for the splits."""
-    rows, columns, depth, threads, down, across, _, tall, wide, layers, passes, shared = table
+    rows, columns, depth, threads, down, across, deep, tall, wide, layers, ahead, passes, shared = (
+        table
+    )
     engine, (a, b) = problem.engine, problem.readings
     all_steps = np.ceil(problem.depth / depth)
     steps = np.ceil(all_steps / splits)
@@ -166,6 +195,8 @@ def cycles(problem: Problem, table: Array, splits: Array, cores: int, rates: Rat
     vectors_a = rows * depth / engine.lanes * (wide if direct else 1)
     vectors_b = columns * depth / engine.lanes * (tall if direct else 1)
     loading = issuing = held = np.zeros_like(rows)
+    in_period = (deep % problem.period == 0) & (problem.period > 1)
+    windowing = rates.window * np.where(in_period, rates.in_period, 1)
     for vectors, reading in ((vectors_a, a), (vectors_b, b)):
         gathers = reading.loads >= engine.lanes
         vector_bytes = engine.lanes * reading.itemsize * (1 if gathers else reading.loads)
@@ -174,7 +205,7 @@ def cycles(problem: Problem, table: Array, splits: Array, cores: int, rates: Rat
             vector_bytes * rates.load_byte + gathers * reading.loads * rates.gather
         )
         work = (
-            reading.loads * (rates.address + reading.is_window * rates.window)
+            reading.loads * (rates.address + reading.is_window * windowing + ahead * rates.copy)
             + converts * rates.convert
         )
         issuing = issuing + vectors * work
@@ -188,6 +219,7 @@ def cycles(problem: Problem, table: Array, splits: Array, cores: int, rates: Rat
 
     results = rows * columns
     finish = results * (layers * 4 * rates.staged_byte + rates.stored) + rates.group
+    held = held * np.where(ahead, 1, rates.transient)
     registers = (
         results * layers / threads + held + rates.registers + 4 * (down + across) * engine.parts
     )
@@ -201,10 +233,15 @@ def cycles(problem: Problem, table: Array, splits: Array, cores: int, rates: Rat
 
     own_work = (issuing + multiplying) * TYPICAL_SUBGROUP / threads * rates.serial
     own_results = np.ceil(results / engine.lanes / threads)
-    latency = steps * (rates.step + own_work) + passes * rates.band + own_results * rates.result
+    latency = (
+        steps * (rates.step + (1 - ahead) * deep * rates.wait + own_work)
+        + passes * rates.band
+        + own_results * rates.result
+    )
     busy = _overlapped(rates, load * (steps * step + finish), waves * (latency + rates.wave))
     joining = (splits > 1) * (rates.split + results * (splits + load) * rates.partial)
-    return np.where(all_steps >= splits, rates.launch + busy * spilling + joining, np.inf)
+    code = deep * (down + across) * (1 + ahead * (steps > 1)) * rates.code
+    return np.where(all_steps >= splits, rates.launch + code + busy * spilling + joining, np.inf)
 
 
 def _overlapped(rates: Rates, *times: Array) -> Array:

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from onnx2gpu.planner.engines import Engine
@@ -18,7 +18,7 @@ class _Shapes(NamedTuple):
     most_threads: int
 
 
-_MATRIX_FRAGMENTS = [(1, 1), (2, 1), (4, 1), (1, 2), (2, 2), (3, 2), (4, 2), (1, 4), (2, 4), (4, 4)]
+_MATRIX_FRAGMENTS = list(itertools.product((1, 2, 3, 4), (1, 2, 4)))
 _MATRIX_SHAPES = _Shapes(
     (_MATRIX_FRAGMENTS, (1, 2, 3, 4), (1, 2, 4, 8), (1, 2, 4), (1, 2, 3, 4, 6, 8, 16)), 64, 512
 )
@@ -29,6 +29,13 @@ _FMA_SHAPES = _Shapes(
 _SOFTWARE_MATRIX_SHAPES = _Shapes(([(1, 1)], (1,), (1, 2, 4), (1, 2, 4), (1, 2)), 1, 128)
 _SOFTWARE_FMA_SHAPES = _Shapes(([(2, 1), (4, 1)], (1, 2), (4, 8, 16), (2, 4, 8), (1, 2)), 32, 64)
 
+_MOST_HELD_FRAGMENTS = 21
+"""Of both operands in a step. More would not fit in registers."""
+_FRAGMENTS_TO_WAIT = 4
+"""Of results. Teams with fewer have too little work to do without prefetching."""
+_MODEST_VECTORS = 5
+"""Of shared memory for each thread. More would crowd out the cache."""
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -38,7 +45,8 @@ class Tile:
     teams: tuple[int, int, int]
     """In the workgroup: along M, N and K."""
     buffers: int
-    """Slices of the operands at hand: in registers for matrices, and else in shared memory."""
+    """Steps of the operands that are loaded ahead: into registers for matrices, and else into
+    shared memory."""
     passes: int
     """The results leave through shared memory, in this many bands of rows."""
     splits: int = 1
@@ -77,28 +85,42 @@ class Tile:
 
 
 def tiles(engine: Engine, capabilities: Capabilities) -> list[Tile]:
-    """Those that fit the device, with the fewest passes and the most buffers that do."""
+    """Those that fit the device."""
     if capabilities.software:  # where small shaders compile sooner, and run no slower
         shapes = _SOFTWARE_MATRIX_SHAPES if engine.matrix_type else _SOFTWARE_FMA_SHAPES
     else:
         shapes = _MATRIX_SHAPES if engine.matrix_type else _FMA_SHAPES
+    most_threads = min(shapes.most_threads, capabilities.max_threads)
     limit = capabilities.shared_bytes // VECTOR_BYTES - 1  # one is for `last_arrival.glsl`
     found = []
     for (down, across), deep, *teams in itertools.product(*shapes.axes):
         threads = engine.team * math.prod(teams)
-        if (
-            not shapes.least_threads
-            <= threads
-            <= min(shapes.most_threads, capabilities.max_threads)
-        ):
-            continue
-        options = (
-            Tile(engine, (down, across, deep), tuple(teams), buffers, passes)
-            for buffers in ((deep,) if engine.matrix_type else (2, 1))
-            for passes in range(1, down + 1)
-            if down % passes == 0
-        )
-        tile = next((tile for tile in options if tile.shared_vectors <= limit), None)
-        if tile and threads % (tile.columns // engine.lanes) == 0:
-            found.append(tile)
+        vectors = engine.columns * across * teams[1] // engine.lanes
+        if shapes.least_threads <= threads <= most_threads and threads % vectors == 0:
+            tile = Tile(engine, (down, across, deep), tuple(teams), buffers=1, passes=1)
+            found += _on_matrices(tile, limit) if engine.matrix_type else _on_fmas(tile, limit)
     return found
+
+
+def _in_passes(tile: Tile) -> Iterator[Tile]:
+    down = tile.fragments[0]
+    return (replace(tile, passes=n) for n in range(1, down + 1) if down % n == 0)
+
+
+def _on_matrices(tile: Tile, limit: int) -> list[Tile]:
+    down, across, deep = tile.fragments
+    if deep * (down + across) > _MOST_HELD_FRAGMENTS:
+        return []
+    for option in _in_passes(tile):
+        if option.shared_vectors <= min(_MODEST_VECTORS * tile.threads, limit):
+            break
+    if option.shared_vectors > limit:
+        return []
+    may_wait = deep % 2 == 1 and down * across >= _FRAGMENTS_TO_WAIT
+    return [option, replace(option, buffers=0)] if may_wait else [option]
+
+
+def _on_fmas(tile: Tile, limit: int) -> list[Tile]:
+    """With the most buffers and the fewest passes that fit."""
+    options = (x for buffers in (2, 1) for x in _in_passes(replace(tile, buffers=buffers)))
+    return list(itertools.islice((x for x in options if x.shared_vectors <= limit), 1))
