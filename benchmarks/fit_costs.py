@@ -3,7 +3,7 @@
     python -m benchmarks.fit_costs sample SAMPLES_DIR [ZOO_NAME[:BATCH] | MODEL.onnx ...]
     python -m benchmarks.fit_costs fit SAMPLES_DIR
 
-`sample` times random candidates of every kernel inside whole networks. `fit` needs SciPy and no
+`sample` times random candidates of every kernel inside whole networks. `fit` needs no
 device, and prints the `Rates` for `onnx2gpu/planner/kernels/*_costs.py`.
 """
 
@@ -27,10 +27,12 @@ from onnx2gpu.execution import tuning
 from onnx2gpu.planner.kernels import patch_costs, reduce_costs, tile_costs, window_costs
 from onnx2gpu_runtime.device import open_device
 
-BATCHED = ["mobilenet_v2:32", "resnet50:32", "decoder:8"]
 TYPICAL_RANK = 30
 """Candidates are drawn mostly from this many that the present rates put first."""
-PULL_TO_PRESENT_RATES = 0.15
+PULL_TO_PRESENT_RATES = 0.1
+TIE = 0.02
+"""Of predictions this close, either may come first on a similar problem."""
+STEP_LENGTHS = (0.4, 0.2, 0.2, 0.1, 0.1, 0.1, 0.2, 0.1, 0.05, 0.05)
 
 Timings = dict[Any, dict[Any, list[float]]]
 """Seconds by problem and candidate."""
@@ -48,7 +50,11 @@ def main() -> None:
 @click.option("--rounds", default=8)
 def sample(folder: Path, specs: Sequence[str], engines: Sequence[str], rounds: int) -> None:
     folder.mkdir(exist_ok=True)
-    jobs = [(spec, engine) for engine in engines for spec in specs or zoo_graphs.NAMES + BATCHED]
+    jobs = [
+        (spec, engine)
+        for engine in engines
+        for spec in specs or zoo_graphs.NAMES + zoo_graphs.BATCHED
+    ]
     with processes(len(jobs)) as pool:
         samples = [s for found in pool.map(partial(_sample, folder, rounds), jobs) for s in found]
     cores = onnx2gpu.devices()[0].capabilities.multiprocessors
@@ -127,24 +133,35 @@ def fit(folder: Path, clock: float) -> None:
 
 def _fitted(present: Any, timings: Timings, model: Callable[..., Any]) -> Any:
     """What counts is the order within a problem, and most of all among its fast candidates."""
-    from scipy.optimize import least_squares
-
     predictors = [model(problem, list(times)) for problem, times in timings.items()]
     measured = [np.array([np.median(t) for t in times.values()]) for times in timings.values()]
     start = np.log(present)
 
-    def residuals(logs: Array) -> Array:
-        rates, parts = type(present)(*np.exp(logs)), [PULL_TO_PRESENT_RATES * (logs - start)]
+    def loss(logs: Array) -> float:
+        rates, total = (
+            type(present)(*np.exp(logs)),
+            PULL_TO_PRESENT_RATES * np.sum((logs - start) ** 2),
+        )
         for predict, times in zip(predictors, measured, strict=True):
-            errors, weights = np.log(predict(rates) / times), (times.min() / times) ** 1.5
-            parts.append((errors - 0.8 * np.average(errors, weights=weights)) * weights)
-        return np.concatenate(parts)
+            predicted, slowness = np.log(predict(rates)), np.log(times / times.min())
+            errors, weights = predicted - np.log(times), np.exp(-3 * slowness)
+            errors -= 0.6 * np.average(errors, weights=weights)
+            chances = np.exp((predicted.min() - predicted) / TIE)
+            total += np.average(slowness, weights=chances) + np.average(
+                abs(errors), weights=weights
+            )
+        return float(total)
 
     def regret(rates: Any) -> float:
         pairs = zip(predictors, measured, strict=True)
         return float(np.mean([t[np.argmin(predict(rates))] / t.min() for predict, t in pairs]))
 
-    logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=25).x
+    # One rate at a time, since the models jump wherever one more workgroup fits.
+    logs, least = start, loss(start)
+    for length in STEP_LENGTHS:
+        for step in length * np.concatenate([np.eye(len(logs)), -np.eye(len(logs))]):
+            while (tried := loss(logs + step)) < least:
+                logs, least = logs + step, tried
     fitted = type(present)(*(float(f"{rate:.3g}") for rate in np.exp(logs)))
     print(f"# first choice over the best timed: {regret(present):.3f}, now {regret(fitted):.3f}")
     return fitted

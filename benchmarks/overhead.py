@@ -2,12 +2,14 @@
 
     python -m benchmarks.overhead OUT.json [--model resnet50] [--no-tune]
 
-"empty" starts without our cache or the driver's, and "warm" has what that run left. "tuning" then
-starts with no winners stored. `extra_mb` is the peak host memory beyond that of a process that
-only opens the device. Errors are against ONNX Runtime's CPU.
+"empty" starts without our cache or the driver's, and "warm" has what that run left. "compiled" has
+only the driver's, so it shows our own share of "empty". "tuning" starts with no winners stored.
+`extra_mb` is the peak host memory beyond that of a process that only opens the device. Errors are
+against ONNX Runtime's CPU.
 """
 
 import json
+import shutil
 import tempfile
 import time
 from collections.abc import Sequence
@@ -42,10 +44,19 @@ def measure_processes(table: Table, path: Path, precision: Precision, tune: bool
     measuring.command("onnx2gpu", "convert", path, "--precision", precision)
     api, cli = (_PROBE, model, feed, out), ("onnx2gpu", "run", model, "--input", feed)
     cli += ("--output", out)
-    runs = {"api empty": api, "api warm": api, "cli empty": cli, "cli warm": cli}
+    runs = {
+        "api empty": api,
+        "api warm": api,
+        "api compiled": api,
+        "cli empty": cli,
+        "cli warm": cli,
+    }
     for name, arguments in (runs | {"api tuning": (*api, "tune")} if tune else runs).items():
+        cache = path.parent / precision / name.split()[0]
+        if name == "api compiled":
+            shutil.rmtree(cache / "ONNX2GPU_CACHE")
         with table.row(f"{path.stem} {precision} {name}") as row:
-            row.update(_process(path.parent / precision / name.split()[0], *arguments))
+            row.update(_process(cache, *arguments))
             row["error"] = relative_error(np.load(out), subjects.read(path)[1])
             if "peak_mb" in row:
                 row["extra_mb"] = row.pop("peak_mb") - table.rows["device only"]["peak_mb"]

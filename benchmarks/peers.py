@@ -3,8 +3,9 @@
     python -m benchmarks.peers OUT.json --engines onnx2gpu,ncnn,webgpu,torch [NAME[:BATCH] ...]
 
 Each figure is the median of half a second of calls after warm-up, with the relative L2
-error against ONNX Runtime's CPU result. Each engine has a process of its own. Rows are added to
-OUT.json as they finish, so a long comparison can be split over several runs.
+error against ONNX Runtime's CPU result. `first_s` is the time to open the model and get a first
+result. Each engine has a process of its own. Rows are added to OUT.json as they finish, so a long
+comparison can be split over several runs.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,11 +28,10 @@ import torch
 
 from benchmarks.measuring import WARM_UP_SECONDS, Array, Row, median_seconds, relative_error
 from benchmarks.torch_engine import network_call
-from models import zoo
+from models import zoo, zoo_graphs
 
 Call = Callable[[], Array]
 WORK = Path(tempfile.gettempdir()) / "onnx2gpu-zoo"
-BATCHED = ["mobilenet_v2:32", "resnet50:32", "decoder:8"]
 
 
 def stem(spec: str) -> Path:
@@ -124,11 +125,17 @@ ENGINES: dict[str, Callable[[str, Array, bool], Call]] = {
 
 def measure(engine: str, precision: str, spec: str) -> dict[str, float]:
     data = np.load(f"{stem(spec)}.npz")
+    start = time.perf_counter()
     call = ENGINES[engine](spec, data["x"], precision == "fp16")
     call()
+    first = time.perf_counter() - start
     median_seconds(call, WARM_UP_SECONDS)
     seconds, error = median_seconds(call, 0.5), relative_error(call(), data["y"])
-    return {"ms": round(seconds * 1e3, 3), "error": float(f"{error:.1e}")}
+    return {
+        "ms": round(seconds * 1e3, 3),
+        "error": float(f"{error:.1e}"),
+        "first_s": round(first, 1),
+    }
 
 
 def work(task: str, *args: str) -> None:
@@ -162,7 +169,7 @@ def main() -> None:
         return work(*sys.argv[2:])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("specs", nargs="*", default=[*zoo.ZOO, *BATCHED])
+    parser.add_argument("specs", nargs="*", default=[*zoo.ZOO, *zoo_graphs.BATCHED])
     parser.add_argument("--engines", required=True, help=", ".join(ENGINES))
     parser.add_argument("--precisions", default="fp16,fp32")
     args = parser.parse_intermixed_args()

@@ -17,6 +17,7 @@ from onnx import numpy_helper
 
 FOLDER = Path(__file__).with_name("weightless")
 NAMES = sorted(path.name.removesuffix(".onnx.xz") for path in FOLDER.glob("*.onnx.xz"))
+BATCHED = ["mobilenet_v2:32", "resnet50:32", "decoder:8"]
 _LARGEST_KEPT = 8
 
 

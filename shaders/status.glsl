@@ -14,8 +14,8 @@ uint finite_rank(float x) {
 // A flag would make each check wait much longer for the one before.
 uint highest_rank = 0u;
 
-void check_half(float x, bool used) {
-    highest_rank = max(highest_rank, used ? finite_rank(x) : 0u);
+void check_half(inout uint highest, float x, bool used) {
+    highest = max(highest, used ? finite_rank(x) : 0u);
 }
 
 bool not_finite = false;

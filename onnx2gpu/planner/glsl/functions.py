@@ -125,10 +125,14 @@ class Function:
         """Finish it as an epilogue. Lanes that fail only `overhang` lie in padding."""
         access = self.source.access(storage)
         text, valid = self._value(value), self._guard(guard + overhang)
+        by_lane = tuple(filter(varies, guard + overhang))
+        whole = self._guard(tuple(c for c in guard + overhang if not varies(c)))
         after = []
         if storage.dtype == FLOAT16 and storage.role is Role.SCRATCH and not fits_half(value):
             self.source.enable_reports()
-            self._each_lane.append(f"check_half({text}, {valid});")
+            self._before.append("uint own_rank = 0u;")
+            self._each_lane.append(f"check_half(own_rank, {text}, {self._guard(by_lane)});")
+            after.append(f"if ({whole}) highest_rank = max(highest_rank, own_rank);")
         index = self._chunk_index(storage, address)
         if index is None or any(map(varies, guard)):
             access.stores.add(1)
@@ -137,7 +141,6 @@ class Function:
             )
         else:
             access.stores.add(self.lanes)
-            whole = self._guard(tuple(c for c in guard + overhang if not varies(c)))
             self._before.append(f"{self.source.type(value.dtype)}[{self.lanes}] values;")
             self._each_lane.append(f"values[lane] = {text};")
             after.append(f"store{self.lanes}_{access.name}({self._index(index)}, values, {whole});")

@@ -70,7 +70,15 @@ class Rates(NamedTuple):
     wave: float
 
 
-RATES = Rates(launch=8400.0, product=0.8, code=3.0, load=0.12, operation=0.03, pixel=0.4, wave=60.0)
+RATES = Rates(
+    launch=7570.0,
+    product=0.893,
+    code=2.47,
+    load=0.0823,
+    operation=0.0169,
+    pixel=0.328,
+    wave=26.5,
+)
 
 
 @lru_cache(4096)

@@ -31,8 +31,9 @@ _SOFTWARE_FMA_SHAPES = _Shapes(([(2, 1), (4, 1)], (1, 2), (4, 8, 16), (2, 4, 8),
 
 _MOST_HELD_FRAGMENTS = 21
 """Of both operands in a step. More would not fit in registers."""
-_FRAGMENTS_TO_WAIT = 4
-"""Of results. Teams with fewer have too little work to do without prefetching."""
+_LEAST_TO_WAIT, _MOST_TO_PREFETCH = 4, 12
+"""Fragments of results. With fewer, a team has too little work to hide its loads behind, and with
+more, too few registers to hold them in."""
 _MODEST_VECTORS = 5
 """Of shared memory for each thread. More would crowd out the cache."""
 
@@ -116,8 +117,9 @@ def _on_matrices(tile: Tile, limit: int) -> list[Tile]:
             break
     if option.shared_vectors > limit:
         return []
-    may_wait = deep % 2 == 1 and down * across >= _FRAGMENTS_TO_WAIT
-    return [option, replace(option, buffers=0)] if may_wait else [option]
+    results = down * across
+    waiting = [replace(option, buffers=0)] * (deep % 2 == 1 and results >= _LEAST_TO_WAIT)
+    return [option] * (results <= _MOST_TO_PREFETCH) + waiting
 
 
 def _on_fmas(tile: Tile, limit: int) -> list[Tile]:
