@@ -172,6 +172,34 @@ def test_a_call_that_overflows_half_precision_is_redone_once():
         assert segments(session).planned <= 3
 
 
+def test_weights_that_only_a_new_plan_cannot_halve_leave_the_other_plans_alone():
+    """The plan for NaN does not fill these weights up with zeros, so they are too few for half."""
+    model = parse(
+        """
+        main (float[2, 1, 9, 9] x) => (float[?, ?, ?, ?] y) {
+            large = ConvTranspose <dilations = [1, 2], strides = [3, 2]> (x, w)
+            y = AveragePool <kernel_shape = [3, 3]> (large)
+        }""",
+        w=floats(1, 1, 2, 2),
+    )
+    session, x = onnx2gpu.Session(model, precision="fp16"), floats(2, 1, 9, 9)
+    (before,) = session.run(None, {"x": x})
+    assert not segments(session).options.wide
+    session.run(None, {"x": x * np.nan})
+    assert segments(session).options.wide
+    assert session.run(None, {"x": x})[0].tobytes() == before.tobytes()
+
+
+def test_all_weights_that_do_not_fit_in_half_are_found_at_once(caplog):
+    layers = "\n".join(f"v{i + 1} = MatMul (v{i}, w{i})" for i in range(8))
+    weights = {f"w{i}": floats(32, 32, seed=i) * (1e-9 if i % 2 else 1e8) for i in range(8)}
+    model = parse(f"main (float[8, 32] v0) => (float[8, 32] v8) {{ {layers} }}", **weights)
+    with caplog.at_level("INFO", "onnx2gpu"):
+        session = compare(model, {"v0": floats(8, 32)}, precision="fp16")
+    assert len(segments(session).options.wide) == 8
+    assert caplog.text.count("too narrow") == 1
+
+
 def test_an_overflow_inside_a_loop_redoes_only_that_iteration():
     model = parse(
         """

@@ -12,14 +12,14 @@ from functools import cache
 from onnx2gpu.execution.segment import Prepared, Segment
 from onnx2gpu.execution.signature import Habits
 from onnx2gpu.execution.splitting import last_uses, trace_segment
-from onnx2gpu.execution.tuning import Tuner
+from onnx2gpu.execution.tuning import Planner, Tuner
 from onnx2gpu.graph.convolution import finite_inputs
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.importer.constants import initializer_tensor
 from onnx2gpu.importer.values import Value
 from onnx2gpu.model import Body, Model, Node
 from onnx2gpu.planner.options import Options
-from onnx2gpu.planner.packing import NeedsFloat32
+from onnx2gpu.planner.packing import NeedsFloat32, nodes_with_unfit_weights
 from onnx2gpu_runtime.device import Device
 from onnx2gpu_runtime.program import Program
 from onnx2gpu_runtime.weights import Weights
@@ -92,25 +92,22 @@ class SegmentCache:
             for segment in variants.segments:
                 if prepared := segment.learn(values):
                     return prepared
-            while True:
-                try:
-                    prepared = self._compile(place, values, workspace)
-                except NeedsFloat32 as error:
-                    self.widen([error.node], self.options)
-                else:
-                    variants.segments = [prepared[0], *variants.segments[: MAX_VARIANTS - 1]]
-                    return prepared
+            prepared = self._compile(place, values, workspace)
+            variants.segments = [prepared[0], *variants.segments[: MAX_VARIANTS - 1]]
+            return prepared
 
     def widen(self, nodes: Iterable[str], failed: Options) -> None:
-        """Use float32 from now on for nodes that did not fit in half under the `failed` options."""
-        wide = frozenset(nodes)
-        logger.info("Half precision is too narrow for %s: using float32 there", sorted(wide))
+        """Use float32 from now on for nodes whose values overflowed under the `failed` options."""
         with self._lock:
-            # If they were wide already, the cause lies elsewhere, and only float32 is sure to end.
-            half = self.options.half and not wide <= failed.wide
-            self.options = replace(self.options, half=half, wide=self.options.wide | wide)
+            self._widen_new_plans(frozenset(nodes), failed)
             for variants in list(self._places.values()):
                 variants.segments = []
+
+    def _widen_new_plans(self, wide: frozenset[str], failed: Options) -> None:
+        logger.info("Half precision is too narrow for %s: using float32 there", sorted(wide))
+        # If they were wide already, the cause lies elsewhere, and only float32 is sure to end.
+        half = self.options.half and not wide <= failed.wide
+        self.options = replace(self.options, half=half, wide=self.options.wide | wide)
 
     def _compile(self, place: Place, values: Mapping[str, Value], workspace: Workspace) -> Prepared:
         (body, start, *_, finite), variants = place, self._places[place]
@@ -142,6 +139,15 @@ class SegmentCache:
             assert prepared, "a plan must pass its own guards"
             return prepared
 
+        while True:
+            try:
+                return self._load(planned, workspace)
+            except NeedsFloat32 as error:
+                # Other plans stay, and so do their results' bits: their own weights did fit.
+                unfit = nodes_with_unfit_weights(planned(self.options)[0].blueprint.plan)
+                self._widen_new_plans(unfit | {error.node}, self.options)
+
+    def _load(self, planned: Planner, workspace: Workspace) -> Prepared:
         if self._tuner:
             prepared = self._tuner.tune(planned, self.options, workspace)
         else:

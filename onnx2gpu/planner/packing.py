@@ -23,7 +23,7 @@ from onnx2gpu.graph.sizes import (
     terms_of,
 )
 from onnx2gpu.graph.tensor import Constant
-from onnx2gpu_runtime.plan import GRANULE, Array, Role, Weight
+from onnx2gpu_runtime.plan import GRANULE, Array, Plan, Role, Weight
 
 VECTOR_BYTES = 16
 """The widest load that GPUs have."""
@@ -127,6 +127,17 @@ class NeedsFloat32(Exception):
 
     def __init__(self, node: str) -> None:
         self.node = node
+
+
+def nodes_with_unfit_weights(plan: Plan) -> frozenset[str]:
+    """All that would raise `NeedsFloat32`, so that a model is not planned again for each."""
+    nodes = set()
+    for weight in filter(None, (buffer.weight for buffer in plan.buffers)):
+        try:
+            weight.pack()
+        except NeedsFloat32 as error:
+            nodes.add(error.node)
+    return frozenset(nodes)
 
 
 def weight_storage(x: Constant, dtype: DType, layout: Layout, node: str) -> Storage:
