@@ -16,6 +16,9 @@ int signed_remainder(int a, int b) { return a - b * signed_quotient(a, b); }
 bool op_isnan(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) > 0x7F800000u; }
 bool op_isinf(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) == 0x7F800000u; }
 
+// Just x, as every grid is flat. But the compiler cannot tell, so it folds nothing that uses it.
+float op_hidden(float x) { return uintBitsToFloat(floatBitsToUint(x) | gl_WorkGroupID.z); }
+
 float with_sign_of(float magnitude, float x) {
     return uintBitsToFloat(floatBitsToUint(magnitude) | (floatBitsToUint(x) & 0x80000000u));
 }
@@ -76,6 +79,7 @@ INTEGER_FUNCTIONS(uint, uint)
 #ifdef HAS_FLOAT64
 bool op_isnan(double x) { return isnan(x); }
 bool op_isinf(double x) { return isinf(x); }
+double op_hidden(double x) { return from_bits_float64(to_bits_float64(x) | gl_WorkGroupID.z); }
 FLOAT_FUNCTIONS(double)
 double op_exact_div(double a, double b) { return a / b; }
 #endif

@@ -160,6 +160,7 @@ def test_nan_and_infinity_reach_what_they_should(name, precision, monkeypatch):
 
 
 NAN_ROWS = np.array([[1, np.nan, 3] * 7, [1, 2, -np.inf] * 7, [np.inf, 0, 1] * 7], np.float32)
+MASK = np.array([0, 0, 0, 1], np.float32)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +171,11 @@ NAN_ROWS = np.array([[1, np.nan, 3] * 7, [1, 2, -np.inf] * 7, [np.inf, 0, 1] * 7
         (node("ReduceMax", NAN_ROWS, [1]), lambda x: x.max(1, keepdims=True)),
         (node("ReduceMin", NAN_ROWS, [0]), lambda x: x.min(0, keepdims=True)),
         (node("Mul", NAN_ROWS, 0.0), lambda x: x * 0),
+        (node("Mul", NAN_ROWS.astype(float), const(np.float64(0))), lambda x: x * 0),
+        (node("Mul", NAN_ROWS[:, :4], const(MASK)), lambda x: x * MASK),
+        (node("Div", NAN_ROWS, NAN_ROWS), lambda x: x / x),
+        (node("Div", 0.0, NAN_ROWS), lambda x: 0 / x),
+        (node("Add", NAN_ROWS, node("Neg", NAN_ROWS)), lambda x: x - x),
         (node("Sub", NAN_ROWS, NAN_ROWS), lambda x: x - x),
         (node("Equal", NAN_ROWS, NAN_ROWS), lambda x: ~np.isnan(x)),
         (node("Not", node("Less", NAN_ROWS, 2.0)), lambda x: ~(x < 2)),

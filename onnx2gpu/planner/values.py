@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from onnx2gpu.graph.contraction import Packed
-from onnx2gpu.graph.dtypes import INT32, DType
+from onnx2gpu.graph.dtypes import INT32, DType, is_float
 from onnx2gpu.graph.movement import Concat, Iota, Lookup, Pad, Position, View, replaced
 from onnx2gpu.graph.movement import flatten_position as flatten
 from onnx2gpu.graph.sizes import Size, Variable, never_negative, same, variables_of
@@ -126,11 +126,27 @@ def is_zero(value: Value) -> bool:
     return isinstance(value, Number) and same(value.number, 0)
 
 
-def looks_like_zero(value: Apply) -> bool:
-    """Drivers take `x - x` and `x * 0` for zero unless told not to, though x may be NaN."""
-    if value.function == "sub":
-        return value.arguments[0] is value.arguments[1]
-    return value.function == "mul" and any(map(is_zero, value.arguments))
+def _unfoldable(function: str, arguments: tuple[Value, ...]) -> tuple[Value, ...]:
+    """Some drivers take `x - x` and `x * 0` for zero whatever they are told, even for NaN."""
+
+    def hidden(x: Value) -> Value:
+        return Apply(x.dtype, "hidden", (x,)) if is_float(x.dtype) else x
+
+    if function in ("add", "sub") and _unsigned(arguments[0]) is _unsigned(arguments[1]):
+        return arguments[0], hidden(arguments[1])
+    if function in ("mul", "div"):
+        return tuple(hidden(x) if _may_be_literal_zero(x) else x for x in arguments)
+    return arguments
+
+
+def _unsigned(value: Value) -> Value:
+    return value.arguments[0] if isinstance(value, Apply) and value.function == "neg" else value
+
+
+def _may_be_literal_zero(value: Value) -> bool:
+    if isinstance(value, Select):
+        return any(map(_may_be_literal_zero, value.operands))
+    return is_zero(value)
 
 
 def loads(value: Value) -> Iterator[Load]:
@@ -179,7 +195,7 @@ class Evaluator:
                 arguments = tuple(self._broadcast(x, node, position, guard) for x in node.inputs)
                 if node.function == "copy":
                     return arguments[0]
-                return Apply(node.dtype, node.function, arguments)
+                return Apply(node.dtype, node.function, _unfoldable(node.function, arguments))
             case View():
                 source = self.located[node] if node in self.located else node.locate(position)
                 return self.value(node.inputs[0], source, guard)

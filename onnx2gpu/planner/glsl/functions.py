@@ -34,7 +34,6 @@ from onnx2gpu.planner.values import (
     Select,
     Value,
     is_zero,
-    looks_like_zero,
 )
 from onnx2gpu_runtime.plan import Role
 
@@ -190,7 +189,6 @@ class Function:
                     return arguments[0]
                 if value.function == "expect_finite":
                     self.source.enable_reports()
-                type_name = "precise " * looks_like_zero(value) + type_name
                 text = self.source.call(value.function, value.dtype, operand, arguments)
             case Select():
                 inside, outside = map(self._value, value.operands)

@@ -35,7 +35,7 @@ _ON_BOOLS = {
 }
 _ON_FLOAT64 = {
     *_OPERATORS,
-    *("abs", "sign", "div", "mod", "fmod", "min", "max", "isnan", "isinf"),
+    *("abs", "sign", "div", "mod", "fmod", "min", "max", "isnan", "isinf", "hidden"),
     *("exp", "expm1", "log", "log1p", "sigmoid", "tanh"),
 }
 _CALLED_ON_64_BITS = {"add", "sub", "mul", "neg", "less", "less_equal"}
