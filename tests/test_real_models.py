@@ -44,6 +44,16 @@ def test_matches_onnx_runtime(name, mode, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "limit"), [("piper", LIMITS["fp16"]), ("kokoro", 0.15)])
+def test_speech_in_half_precision(name, limit):
+    """On the short sentence, none of whose durations is next to a tie."""
+    path, feed = real_models.path(name), real_models.feeds(name)[1]
+    (got,) = onnx2gpu.Session(path, precision="fp16").run(None, feed)
+    (want,) = onnxruntime.InferenceSession(path).run(None, feed)
+    assert relative_error(comparable(name, got), comparable(name, want)) <= limit
+
+
+@pytest.mark.slow
 def test_quantised_encoder_is_as_near_its_original_as_in_onnx_runtime():
     """One activation next to a tie, rounded the other way, moves the output by up to 10%.
 

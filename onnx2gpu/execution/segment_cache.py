@@ -5,7 +5,7 @@ import itertools
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -16,6 +16,7 @@ from onnx2gpu.execution.tuning import Planner, Tuner
 from onnx2gpu.graph.convolution import finite_inputs
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.importer.constants import initializer_tensor
+from onnx2gpu.importer.registry import lookup
 from onnx2gpu.importer.values import Value
 from onnx2gpu.model import Body, Model, Node
 from onnx2gpu.planner.options import Options
@@ -52,7 +53,8 @@ class SegmentCache:
     """What all calls of a session share: its plans and its weights."""
 
     def __init__(self, model: Model, device: Device, options: Options, tune: bool) -> None:
-        self.model, self.device, self.options = model, device, options
+        self.model, self.device = model, device
+        self.options = replace(options, wide=options.wide.union(_wide_nodes(model.body)))
         self.weights = Weights(device)
         self.constant = cache(lambda name: initializer_tensor(name, model.initializers[name]))
         self.last_uses = cache(last_uses)
@@ -156,6 +158,15 @@ class SegmentCache:
             segment.program = Program(self.device, segment.blueprint.plan, self.weights)
         self.planned += 1
         return prepared
+
+
+def _wide_nodes(body: Body) -> Iterator[str]:
+    for node in body.nodes:
+        if (operator := lookup(node.operator, node.opset)) and operator.wide:
+            yield node.name
+        for inner in node.attributes.values():
+            if isinstance(inner, Body):
+                yield from _wide_nodes(inner)
 
 
 def _declared_habits(model: Model) -> Habits:

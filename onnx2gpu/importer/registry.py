@@ -24,6 +24,7 @@ class Operator:
     place: Place
     measure: Callable[..., Any] | None
     keywords: frozenset[str]
+    wide: bool
 
     @property
     def attributes(self) -> frozenset[str]:
@@ -42,6 +43,7 @@ def operator(
     place: Place = "device",
     measure: Callable[..., Any] | None = None,
     like: Callable[..., Any] | None = None,
+    wide: bool = False,
 ) -> Callable[[Function], Function]:
     """Register a function for operators from opset `since` until a later registration.
 
@@ -52,7 +54,8 @@ def operator(
     On the "host", it takes and returns NumPy arrays: this is for what is sequential by nature.
     A "control" operator takes a `values.Runner` first, and values as they are.
 
-    It also takes the keywords of `like`, a function that it passes them on to.
+    It also takes the keywords of `like`, a function that it passes them on to. If it is
+    `wide`, its kernels never use half precision.
     """
 
     def register(function: Function) -> Function:
@@ -61,7 +64,7 @@ def operator(
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         for name in names:
             versions = OPERATORS.setdefault(name, [])
-            versions.append(Operator(name, since, function, place, measure, keywords))
+            versions.append(Operator(name, since, function, place, measure, keywords, wide))
             versions.sort(key=lambda version: -version.since)
         return function
 

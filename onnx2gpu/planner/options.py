@@ -13,7 +13,7 @@ class Options:
     half: bool = False
     """Whether to store float32 tensors in half precision."""
     wide: frozenset[str] = frozenset()
-    """The nodes that were found to need float32's range."""
+    """The nodes that need float32's range or digits."""
     tuned: Mapping[str, str] = field(default_factory=dict)
     """For a `Choice.key`, the candidate to take."""
 

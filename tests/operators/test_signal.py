@@ -46,6 +46,13 @@ def test_signal(row):
     row.check()
 
 
+def test_weak_bins_survive_half_precision():
+    tone = 1e-3 * np.sin(np.arange(2000) * 0.3).astype(np.float32)[None, :, None]
+    spectrum = node("STFT", tone, 16, const(np.hanning(64).astype(np.float32)))
+    decibels = node("Log", node("ReduceSumSquare", spectrum, [3]))
+    check(decibels, precision="fp16")
+
+
 def test_refusals():
     check_refused(node("DFT", normal(1, 4, 1), 1 << 40), "past the limit")
     check_refused(node("DFT", normal(1, 4, 2), onesided=1), "needs a real signal")

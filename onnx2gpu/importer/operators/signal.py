@@ -2,6 +2,8 @@
 
 A complex tensor has its real and imaginary parts along a last axis of length 2, and a real one
 has length 1 there. Twiddle factors are constants, because a GPU's sine is too coarse for them.
+Transforms stay in float32, as a spectrum's weak bins, whose logarithm or phase is taken next, lie
+below the rounding errors of half precision.
 """
 
 import math
@@ -33,7 +35,7 @@ MAX_DIRECT_LENGTH = 512
 MAX_LENGTH = 1 << 24
 
 
-@operator("DFT", since=17)
+@operator("DFT", since=17, wide=True)
 def dft_17(
     x: Tensor,
     dft_length: Tensor | None = None,
@@ -45,7 +47,7 @@ def dft_17(
     return dft(x, dft_length, constant(axis), inverse=inverse, onesided=onesided)
 
 
-@operator("DFT", since=20)
+@operator("DFT", since=20, wide=True)
 def dft(
     x: Tensor,
     dft_length: Tensor | None = None,
@@ -80,7 +82,7 @@ def dft(
     return cast(move_axis(result, -2, along), x.dtype)
 
 
-@operator("STFT")
+@operator("STFT", wide=True)
 def stft(
     signal: Tensor,
     frame_step: Tensor,
