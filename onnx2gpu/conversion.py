@@ -27,7 +27,7 @@ _SMALLEST_WEIGHT = 256
 
 def load_model(source: ModelSource) -> Model:
     """Open an ONNX model or a model.bin, whichever the content shows it to be."""
-    return _load(source)[0]
+    return load_model_and_files(source)[0]
 
 
 def check_precision(precision: object) -> None:
@@ -52,7 +52,7 @@ def convert(
         shapes: Shapes by input name, to pin dimensions that the model leaves open.
     """
     check_precision(precision)
-    loaded, files = _load(model)
+    loaded, files = load_model_and_files(model)
     if output is None:
         if not isinstance(model, str | os.PathLike):
             raise InputError("a model that is not a file needs an output path")
@@ -67,7 +67,7 @@ def convert(
     return Path(output)
 
 
-def _load(source: ModelSource) -> tuple[Model, list[Path]]:
+def load_model_and_files(source: ModelSource) -> tuple[Model, list[Path]]:
     """Return a model and the files that it was read from."""
     if isinstance(source, bytearray | memoryview):
         source = bytes(source)

@@ -26,6 +26,8 @@ def _reporting(verb: str, path: StrPath) -> Iterator[None]:
 def read_file(path: StrPath, length: int = -1) -> bytes:
     """Return a file's first `length` bytes, or all of them."""
     with _reporting("read", path), Path(path).open("rb") as file:
+        if not file.seekable():  # Callers look at a file's start, and then open it again.
+            raise OSError("it is a pipe or a terminal: save it as a file first")
         return file.read(length)
 
 

@@ -147,6 +147,35 @@ def test_refusals_name_the_cause_and_lose_nothing(line, message):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+@pytest.mark.parametrize("line", ["run -i a.npy -o", "bench --trace", "convert -o"])
+def test_external_data_is_an_input_too(line):
+    model = onnx.load(EXAMPLE)
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="w.npy", size_threshold=0)
+    before = Path("w.npy").read_bytes()
+    assert "would overwrite an input" in cli(*line.split(), "w.npy", "m.onnx", status=1).stderr
+    assert Path("w.npy").read_bytes() == before
+
+
+def test_arrays_as_people_save_them():
+    folder = Path("mes données")
+    folder.mkdir()
+    x = np.load(EXAMPLE_INPUT)
+    np.save(folder / "à l'envers.npy", np.asfortranarray(x.astype(">f8")))
+    np.savez_compressed(folder / "named.npz", x=x)
+    np.savez_compressed(folder / "unnamed.npz", x)
+    (folder / "._named.npz").write_bytes(b"\0\5\26\7 attributes from macOS")
+    cli("run", EXAMPLE, "-i", folder, "-o", "résultats")
+    (want,) = onnx2gpu.Session(EXAMPLE).run(None, {"x": x})
+    assert [np.load(path).tobytes() for path in Path("résultats").iterdir()] == [want.tobytes()] * 3
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a pipe has no such path there")
+def test_a_pipe_is_not_taken_for_a_damaged_model():
+    command = [sys.executable, "-m", "onnx2gpu", "convert", "/dev/stdin", "-o", "out.bin"]
+    result = subprocess.run(command, input=EXAMPLE.read_bytes(), capture_output=True, check=False)
+    assert result.returncode == 1 and b"it is a pipe" in result.stderr
+
+
 @pytest.mark.parametrize("option", ["--shape=a", "--shape=a=1x", "--seconds=nan", "--device=-1"])
 def test_malformed_options(option):
     assert "Invalid value" in cli("bench", "pair.onnx", option, status=2).stderr

@@ -16,6 +16,8 @@ from onnx2gpu_runtime.plan import Array
 
 SUFFIXES = (".npy", ".npz")
 _NPY_START, _ZIP_START = b"\x93NUMPY", b"PK"
+_NO_NAME = "arr_0"
+"""What `numpy.savez` calls an array that is passed without a keyword."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ def read_feed(sources: Sequence[Source], names: Sequence[str]) -> dict[str, Arra
     unnamed: dict[Path, Array] = {}
     for source in sources:
         content = _read(source.path)
+        if isinstance(content, dict) and list(content) == [_NO_NAME] and _NO_NAME not in names:
+            content = content[_NO_NAME]
         if isinstance(content, np.ndarray):
             if source.name is None:
                 unnamed[source.path] = content

@@ -12,7 +12,7 @@ from onnx2gpu.cli.arrays import Source
 from onnx2gpu.cli.output import print_json, print_line, print_table, progress
 from onnx2gpu.cli.samples import feed_shapes, feed_text, sample_feed
 from onnx2gpu.cli.text import amount_text, names_text, time_text
-from onnx2gpu.conversion import load_model
+from onnx2gpu.conversion import load_model_and_files
 from onnx2gpu.execution.profiling import Timeline
 from onnx2gpu.files import refuse_overwriting
 from onnx2gpu.model import Precision
@@ -37,11 +37,11 @@ def bench(
 ) -> None:
     trace = trace or (Path("trace.json") if profile else None)
     with progress(f"Compiling {model}") as show_state:
-        loaded = load_model(model)
+        loaded, model_files = load_model_and_files(model)
         feed = sample_feed(loaded.inputs, inputs, shapes)
         if trace:
             read = [Source.parse(text, list(feed)).path for text in inputs]
-            refuse_overwriting(trace, model, *read)
+            refuse_overwriting(trace, *model_files, *read)
         session = Session(loaded, device, precision, tune)
         report = {
             "device": session.device.name,

@@ -11,6 +11,7 @@ from onnx2gpu.cli import arrays
 from onnx2gpu.cli.arrays import SUFFIXES, Source
 from onnx2gpu.cli.output import print_json, print_line, print_table, progress
 from onnx2gpu.cli.text import shape_text
+from onnx2gpu.conversion import load_model_and_files
 from onnx2gpu.files import refuse_overwriting
 from onnx2gpu.model import Precision
 from onnx2gpu.session import Session
@@ -42,14 +43,15 @@ def run(
 ) -> None:
     reports = []
     with progress(f"Running {model}") as show_state:
-        session = Session(model, device, precision, tune)
+        loaded, model_files = load_model_and_files(model)
+        session = Session(loaded, device, precision, tune)
         input_names = [value.name for value in session.get_inputs()]
         output_names = list(only) or [value.name for value in session.get_outputs()]
         jobs = _jobs([Source.parse(text, input_names) for text in inputs], output, output_names)
         for job in jobs:
             if job.target:
                 read = [source.path for source in job.sources if source.path.exists()]
-                refuse_overwriting(job.target, model, *read)
+                refuse_overwriting(job.target, *model_files, *read)
 
         results = session.stream(
             (arrays.read_feed(job.sources, input_names) for job in jobs), output_names, copy=False
@@ -90,7 +92,8 @@ def _folder_jobs(
     folder: Source, shared: Sequence[Source], output: Path | None, suffix: str
 ) -> list[_Job]:
     jobs: dict[str, _Job] = {}
-    for path in sorted(folder.path.glob("*.np[yz]")):
+    # On foreign disks and in archives, macOS puts a "._" file of attributes beside each file.
+    for path in sorted({*folder.path.glob("*.np[yz]")} - {*folder.path.glob("._*")}):
         if path.stem in jobs:
             raise InputError(f"{path.stem!r} is in {str(folder.path)!r} as both .npy and .npz")
         target = output / f"{path.stem}{suffix}" if output else None
