@@ -14,6 +14,7 @@ from onnx2gpu_runtime.memory import Allocator, Place
 from onnx2gpu_runtime.vk import lib
 from tests.layer import LENT_ROWS, check_call, expected, feed, open_layer
 from tests.oracle import check, configurations, const, node, normal
+from tests.processes import python
 from tests.runtime import plans
 from tests.text_models import compare, floats, parse, segments
 
@@ -133,3 +134,26 @@ def test_without_access_qualifiers(monkeypatch):
     (segment,) = segments(session).kept()
     for kernel in segment.blueprint.kernels:
         assert "readonly" not in kernel.shader.source and "writeonly" not in kernel.shader.source
+
+
+OTHER_SUBGROUPS = """
+    import pytest
+    from onnx2gpu_runtime.device import open_device
+
+    capabilities = open_device().capabilities
+    assert capabilities.subgroup_size == {size} or not capabilities.software
+    assert 0 == pytest.main([
+        "tests/operators/test_reductions.py::test_reduction_kernels",
+        "tests/operators/test_reductions.py::test_workgroups_share_a_row",
+        "tests/operators/test_recurrent.py",
+        "-k", "not (float64 or fp16 or no-subgroups or small-limits)",
+        "-m", "not slow",
+    ])
+"""
+
+
+@pytest.mark.parametrize("size", [4, 16])
+def test_other_subgroup_sizes(size):
+    """Lavapipe's subgroups are as wide as it is told that the CPU's vectors are."""
+    script = OTHER_SUBGROUPS.format(size=size)
+    assert "passed" in python(script, LP_NATIVE_VECTOR_WIDTH=str(32 * size))

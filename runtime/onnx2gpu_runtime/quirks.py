@@ -15,6 +15,9 @@ LAVAPIPE_LOOP_LIMIT = 65_535
 def apply(adapter: Adapter, capabilities: Capabilities) -> Capabilities:
     if adapter.core_1_2.driverID == lib.VK_DRIVER_ID_MESA_LLVMPIPE:
         capabilities = replace(capabilities, max_loop_iterations=LAVAPIPE_LOOP_LIMIT)
+        if capabilities.matrix and capabilities.subgroup_size != capabilities.matrix.rows:
+            # With 512-bit vectors, it crashes as it compiles them.
+            capabilities = replace(capabilities, matrix=None)
     if adapter.core_1_2.driverID == lib.VK_DRIVER_ID_MOLTENVK:
         # Its translation to Metal can fail on shaders with many such buffers.
         capabilities = replace(capabilities, access_qualifiers=False)

@@ -38,6 +38,7 @@ def test_the_layers_accept_generated_kernels():
         "tests/test_changing_shapes.py::test_new_shapes_need_no_plan_and_no_pipeline",
         "tests/test_other_gpus.py",
         "-m=not slow",
+        "-k=not other_subgroup_sizes",
     )
     assert result.returncode == 0, result.stdout
 
