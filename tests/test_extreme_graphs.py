@@ -1,5 +1,9 @@
 """Graphs that are very long, or that ask for very much."""
 
+import cProfile
+import pstats
+import sys
+
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
@@ -9,6 +13,8 @@ from onnx2gpu.graph.movement import concat, pad
 from onnx2gpu.graph.tensor import Constant, constant
 from onnx2gpu.limits import MAX_FOLDED_BYTES
 from tests.oracle import case, check_refused, const, node, normal, table
+from tests.processes import python
+from tests.test_planner import DEVICES, unchecked_plan
 
 TRILLION = 10**12
 TOO_LARGE = {
@@ -26,6 +32,67 @@ TOO_LARGE = {
 @pytest.mark.parametrize("name", TOO_LARGE)
 def test_a_huge_tensor_is_refused(name):
     check_refused(TOO_LARGE[name], "past the limit")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce this cap")
+def test_refusing_huge_tensors_takes_little_memory():
+    script = """
+        import resource
+        from tests.test_extreme_graphs import TOO_LARGE, test_a_huge_tensor_is_refused
+
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        for name in TOO_LARGE:
+            test_a_huge_tensor_is_refused(name)
+        print("refused")
+    """
+    assert python(script, OPENBLAS_NUM_THREADS="1", LP_NUM_THREADS="1") == "refused\n"
+
+
+def chain(*layer):
+    """Repeats operators. Each takes the latest value, and a second input where one is named."""
+
+    def nodes(count):
+        for i in range(count):
+            operator, *others = layer[i % len(layer)].split()
+            others = [f"v{max(i - 2, 0)}" if name == "earlier" else name for name in others]
+            yield helper.make_node(operator, [f"v{i}", *others], [f"v{i + 1}"])
+
+    return nodes
+
+
+def fan(branch, join, **attributes):
+    def nodes(count):
+        names = [f"v{i}" for i in range(1, count)]
+        yield from (helper.make_node(branch, ["v0"], [name]) for name in names)
+        yield helper.make_node(join, names, [f"v{count}"], **attributes)
+
+    return nodes
+
+
+LONG_GRAPHS = {
+    "elementwise": chain("Tanh", "Add earlier"),
+    "layers": chain("MatMul w", "Relu", "Softmax", "Add earlier"),
+    "sum": fan("Softmax", "Sum"),
+    "concatenation": fan("Tanh", "Concat", axis=0),
+}
+
+
+@pytest.mark.parametrize("name", LONG_GRAPHS)
+@pytest.mark.parametrize("count", [300, pytest.param(2000, marks=pytest.mark.slow)])
+def test_reading_and_planning_grow_linearly(name, count):
+    """Counted in function calls, which do not depend on the machine's load."""
+
+    def calls(count):
+        first = helper.make_tensor_value_info("v0", 1, [4, 8])
+        last = helper.make_tensor_value_info(f"v{count}", 1, None)
+        weight = numpy_helper.from_array(np.eye(8, dtype=np.float32), "w")
+        graph = helper.make_graph(LONG_GRAPHS[name](count), name, [first], [last], [weight])
+        with cProfile.Profile() as profile:
+            unchecked_plan(helper.make_model(graph), DEVICES["large-fp16"])
+        return pstats.Stats(profile).total_calls
+
+    calls(10)  # for the imports and the templates
+    assert calls(5 * count) < 6 * calls(count)
 
 
 @pytest.mark.parametrize("grow", [lambda x: concat([x, x], 0), lambda x: pad(x, [0], [x.size])])

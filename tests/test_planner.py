@@ -45,8 +45,8 @@ DEVICES = {
 }
 
 
-def planned(proto, options):
-    """The checked plan and extents of a model whose shapes are fixed."""
+def unchecked_plan(proto, options):
+    """The plan and extents of a model whose shapes are fixed."""
     model = load_model(proto)
     inputs = {port.name: Input(port.shape, port.dtype) for port in model.inputs}
     weight = cache(lambda name: initializer_tensor(name, model.initializers[name]))
@@ -54,9 +54,13 @@ def planned(proto, options):
     for item in model.body.nodes:
         tracer.trace(item)
     blueprint = Blueprint({tracer[name]: Role.OUTPUT for name in model.body.outputs}, options)
-    extents = blueprint.extents(blueprint.sizes)
-    check_plan(blueprint.plan, extents, options.capabilities)
-    return blueprint.plan, extents
+    return blueprint.plan, blueprint.extents(blueprint.sizes)
+
+
+def planned(proto, options):
+    plan, extents = unchecked_plan(proto, options)
+    check_plan(plan, extents, options.capabilities)
+    return plan, extents
 
 
 def plan_of(*results, device="large-fp16"):
