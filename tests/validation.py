@@ -40,6 +40,9 @@ def environment(folder, gpu_assisted=False):
     if gpu_assisted:  # It warns about its own adjustments, so only errors count.
         settings |= {"GPUAV_ENABLE": "1", "GPUAV_SAFE_MODE": "1", "VALIDATE_CORE": "0"}
         settings |= {"REPORT_FLAGS": "error"}
+        # On lavapipe, the code that the layers add can read through a null pointer. Most crashes
+        # are in this part, which checks no bounds. A few shaders crash without it too.
+        settings |= {"GPUAV_POST_PROCESS_DESCRIPTOR_INDEXING": "0"}
     else:
         settings |= {"VALIDATE_SYNC": "1", "SYNCVAL_SHADER_ACCESSES_HEURISTIC": "1"}
         settings |= {"REPORT_FLAGS": "error,warn"}
