@@ -7,6 +7,7 @@ from functools import cache
 from random import Random
 
 import numpy as np
+import pytest
 from onnx import AttributeProto, ModelProto
 
 import onnx2gpu
@@ -75,6 +76,7 @@ def mutant(seed):
     return model, feed, f"{case.name}, where {change(model.graph.node[0], feed, random)}"
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_mutants():
     refused = 0
     for seed in range(COUNT):

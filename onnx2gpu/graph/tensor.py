@@ -217,7 +217,8 @@ def fold(
         known = all(isinstance(x, Constant | Sizes) and hint(x.size) <= SMALL for x in inputs)
         if not known or size > MAX_SIZES:
             return None
-        return constant(np.asarray(function(*map(elements, inputs)), object), dtype)
+        with np.errstate(all="ignore"):
+            return constant(np.asarray(function(*map(elements, inputs)), object), dtype)
 
     def load() -> Array:
         return np.asarray(function(*(x.load() for x in constants)), dtype)
