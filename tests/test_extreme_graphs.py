@@ -72,6 +72,7 @@ def fan(branch, join, **attributes):
 LONG_GRAPHS = {
     "elementwise": chain("Tanh", "Add earlier"),
     "layers": chain("MatMul w", "Relu", "Softmax", "Add earlier"),
+    "softmax-before-product": chain("MatMul w", "Relu", "Add earlier", "Softmax"),
     "sum": fan("Softmax", "Sum"),
     "concatenation": fan("Tanh", "Concat", axis=0),
 }

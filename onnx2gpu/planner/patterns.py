@@ -1,5 +1,7 @@
 """Recognises attention, however it was spelled, so that it becomes one kernel."""
 
+import itertools
+
 from onnx2gpu.graph.contraction import MatMul, Packed
 from onnx2gpu.graph.dtypes import is_float
 from onnx2gpu.graph.reduction import Softmax
@@ -28,9 +30,13 @@ def attention_before(node: Tensor, options: Options) -> list[Tensor] | None:
     def is_outside(x: Tensor) -> bool:
         return not isinstance(x, Elementwise) or not same_shape(x.shape, softmax.shape)
 
-    chain = (
-        [softmax.logits] if is_outside(softmax.logits) else ancestry([softmax.logits], is_outside)
-    )
+    visits = itertools.count()
+
+    def is_end(x: Tensor) -> bool:
+        """A residual stream is elementwise all the way back to the model's input."""
+        return next(visits) > 2 * MAX_SCORE_OPERATIONS or is_outside(x)
+
+    chain = [softmax.logits] if is_outside(softmax.logits) else ancestry([softmax.logits], is_end)
     products = [x for x in chain if isinstance(x, MatMul) and same_shape(x.shape, softmax.shape)]
     if len(products) != 1 or len(chain) > 2 * MAX_SCORE_OPERATIONS:
         return None
