@@ -182,6 +182,25 @@ def residual_block(g, x):
     return g.add("Add", branch(x), branch(x) if g.chance(0.5) else x)
 
 
+@step(4)
+def mobile_block(g, x):
+    """A convolution that only a window reads, and at times a squeeze-and-excite after them."""
+    need(x.rank == 4 and min(x.least[1:]))
+
+    def pointwise(y, outputs):
+        y = g.add("Conv", y, g.operand([outputs, y.fixed(1), 1, 1], y.fixed(1)))
+        return g.pick(unary, binary)(g, y) if g.chance(0.5) else y
+
+    y = pointwise(x, g.length(40, False)) if g.chance(0.7) else convolution(g, x)
+    window, channels = _window(g, y), y.fixed(1)
+    weights = g.operand([channels, 1, *window["kernel_shape"]], 9)
+    y = g.add("Conv", y, weights, group=channels, **window) if g.chance(0.7) else pool(g, y)
+    if g.chance(0.6):
+        return y
+    squeezed = pointwise(g.add("GlobalAveragePool", y), g.length(12, False))
+    return g.add("Mul", y, g.add("Sigmoid", pointwise(squeezed, channels)))
+
+
 @step(8)
 def product(g, x):
     need(x.rank and x.least[-1])  # ONNX Runtime may leave a sum of nothing unwritten

@@ -10,14 +10,12 @@ from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.kernels import patch_costs
 from onnx2gpu_runtime.device import open_device
 from tests.oracle import Example, case, check, configurations, const, node, normal, table
+from tests.text_models import segments
 
 
 @pytest.fixture(autouse=True)
 def _always_worthwhile(monkeypatch):
     monkeypatch.setattr(patch_costs, "WORTHWHILE", math.inf)
-    patch_costs.candidates.cache_clear()
-    yield
-    patch_costs.candidates.cache_clear()
 
 
 def conv(x, channels, outputs, size=1, **attributes):
@@ -90,6 +88,15 @@ def test_the_patches_of_a_gpu(monkeypatch, precision, rank):
 def test_shifted_channels_are_stored():
     row = case(depthwise(node("Pad", expanded(1, 8, 5, 5), [0, 1, 0, 0, 0, -1, 0, 0]), 20))
     assert families(row.check(), row) == ["matmul", "window"]
+
+
+@pytest.mark.parametrize(("high", "precise"), [(6.0, False), (1e5, True)])
+def test_overflow_is_found_unless_a_clip_rules_it_out(high, precise):
+    x = np.full((1, 8, 5, 5), 300, np.float32)
+    large = node("Conv", x, const(np.full((8, 8, 1, 1), 40, np.float32)))
+    clipped = depthwise(node("Relu", large), 8)
+    session = check(conv(node("Clip", clipped, -high, high), 8, 8), precision="fp16")
+    assert bool(segments(session).options.wide) == precise
 
 
 def test_nan_stays_within_its_windows():

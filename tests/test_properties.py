@@ -3,6 +3,7 @@
 ONNX2GPU_TEST_GRAPHS sets how many the long run takes. `check_graph(seed)` repeats a failure.
 """
 
+import math
 import os
 from collections import Counter
 from dataclasses import replace
@@ -16,9 +17,10 @@ from hypothesis import strategies as st
 
 import onnx2gpu
 from onnx2gpu.execution import signature
-from onnx2gpu.graph import cumulation
-from onnx2gpu.planner import conversions, engines, fusion
+from onnx2gpu.graph import convolution, cumulation
+from onnx2gpu.planner import conversions, engines, fusion, packing
 from onnx2gpu.planner.job import Job
+from onnx2gpu.planner.kernels import patch_costs
 from onnx2gpu_runtime.device import open_device
 from tests.plan_checker import check_every_plan
 from tests.random_graphs import RUNS
@@ -48,6 +50,8 @@ THRESHOLDS = {
         (fusion, "OPERATIONS_WORTH_A_DISPATCH", 0),
         (engines, "MIN_PRODUCTS_IN_PARTS", 0),
     ],
+    "every patch": [(patch_costs, "WORTHWHILE", math.inf)],
+    "short blocks": [(packing, "BLOCK", 8), (convolution, "CHANNEL_BLOCK", 8)],
     "as if long": [
         (fusion, "SHORT_ROW", 2),
         (fusion, "SHORT_LAST_AXIS", 2),
@@ -65,10 +69,15 @@ CHANCES = dict.fromkeys(LIMITS, 0.15) | {
     "unfused": 0.15,
     "as if large": 0.4,
     "as if long": 0.2,
+    "every patch": 0.6,
+    "short blocks": 0.4,
     "one plan for all sizes": 0.6,
     "any candidate": 0.6,
 }
-TAKEN = {f"{kind}{way}" for kind in ("Tile", "Sharing") for way in ("", " split")} | {"Blocking"}
+TAKEN = {f"{kind}{way}" for kind in ("Tile", "Sharing") for way in ("", " split")} | {
+    "Blocking",
+    "Patching",
+}
 
 
 def capabilities_for(drawn, graph):

@@ -1,6 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from onnx2gpu.graph.recurrence import Recurrence
+from onnx2gpu.planner.job import Job
+from onnx2gpu_runtime.device import open_device
 from tests.oracle import (
     case,
     check,
@@ -107,6 +112,20 @@ def test_kernels(row, precision):
 @table(ROWS)
 def test_layers(row):
     row.check()
+
+
+@pytest.mark.parametrize("rank", [0, 5, -1])
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+def test_the_sharings_of_a_gpu(monkeypatch, kind, rank):
+    device, choose = open_device(), Job.choose
+    monkeypatch.setattr(device, "capabilities", replace(device.capabilities, software=False))
+
+    def ranked(job, problem, options):
+        is_recurrent = isinstance(job.result, Recurrence)
+        return choose(job, problem, [options[rank if is_recurrent else 0]])
+
+    monkeypatch.setattr(Job, "choose", ranked)
+    check(layer(kind, 21, steps=4, batch=5))
 
 
 @pytest.mark.parametrize("units", [8, 200])

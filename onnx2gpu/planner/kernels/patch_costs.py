@@ -81,21 +81,22 @@ RATES = Rates(
 )
 
 
-@lru_cache(4096)
 def candidates(problem: Problem, capabilities: Capabilities) -> list[Patching]:
     """Best first, and none if two kernels would be quicker."""
+    options, least = _ranked(problem, capabilities)
+    return options if options and least <= WORTHWHILE * _cycles_apart(problem, capabilities) else []
+
+
+@lru_cache(4096)
+def _ranked(problem: Problem, capabilities: Capabilities) -> tuple[list[Patching], float]:
+    """With the cycles of the first."""
     options, table = _table(problem.product.engine, capabilities)
     numbers, shapes = _shapes(problem, table, capabilities)
     cost = cycles(problem, table[:, numbers], shapes, capabilities.multiprocessors, RATES)
-    if not len(cost) or cost.min() > WORTHWHILE * _cycles_apart(problem, capabilities):
-        return []
     best = np.argsort(cost, kind="stable")[: tile_costs.CANDIDATES]
-    return [
-        Patching(options[number], (down, across), height)
-        for number, (down, across, height) in zip(
-            numbers[best], shapes.T[best].tolist(), strict=True
-        )
-    ]
+    pairs = zip(numbers[best], shapes.T[best].tolist(), strict=True)
+    ranked = [Patching(options[i], (down, across), height) for i, (down, across, height) in pairs]
+    return ranked, cost.min(initial=math.inf)
 
 
 @cache
@@ -157,6 +158,7 @@ def cycles(problem: Problem, table: Array, shapes: Array, cores: int, rates: Rat
     return rates.launch + multiplying * rates.product + sliding
 
 
+@lru_cache(4096)
 def _cycles_apart(problem: Problem, capabilities: Capabilities) -> float:
     product, window, cores = problem.product, problem.window, capabilities.multiprocessors
     tile = tile_costs.candidates(product, (product.rows,), capabilities)[0]
