@@ -44,11 +44,10 @@ void join_splits(int tile, int item, ivec2 corner) {
         prefetch_epilogue(item, corner, pass);
         T totals[RESULTS][LANES];
         [[unroll]] for (int i = 0; i < RESULTS; i++) {
-            totals[i] = zeros();
             [[unroll]] for (int split = 0; split < SPLITS; split++) {
                 [[unroll]] for (int quad = 0; quad < LANES / 4; quad++) {
-                    add_words(totals[i], quad,
-                              partials[partial_index(tile * SPLITS + split, pass, i, quad)]);
+                    add_part(totals[i], split, quad,
+                             partials[partial_index(tile * SPLITS + split, pass, i, quad)]);
                 }
             }
         }

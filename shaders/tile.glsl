@@ -28,23 +28,21 @@ shared uvec4 staged[{{ tile.shared_vectors }}];
 {{ functions }}
 {% include "matmul_matrices.glsl" if engine.matrix_type else "matmul_fma.glsl" %}
 
-void add_words(inout T totals[LANES], int quad, uvec4 words) {
-    [[unroll]] for (int i = 0; i < 4; i++) totals[quad * 4 + i] += from_bits_{{ type }}32(words[i]);
-}
-
-T[LANES] zeros() {
-    T totals[LANES];
-    [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[lane] = T(0);
-    return totals;
+// The first part replaces the totals, since adding it to zeros would cost as much as a bias.
+void add_part(inout T totals[LANES], int part, int quad, uvec4 words) {
+    [[unroll]] for (int i = 0; i < 4; i++) {
+        T value = from_bits_{{ type }}32(words[i]);
+        totals[quad * 4 + i] = part == 0 ? value : totals[quad * 4 + i] + value;
+    }
 }
 
 // A vector of the band in shared memory, summed over the teams that shared K.
 T[LANES] staged_totals(ivec2 slot) {
-    T totals[LANES] = zeros();
+    T totals[LANES];
     [[unroll]] for (int layer = 0; layer < TEAMS.z; layer++) {
         int start = (layer * BAND_ROWS + slot.x) * RESULT_STRIDE + slot.y * (LANES / 4);
         [[unroll]] for (int quad = 0; quad < LANES / 4; quad++) {
-            add_words(totals, quad, staged[start + quad]);
+            add_part(totals, layer, quad, staged[start + quad]);
         }
     }
     return totals;
@@ -52,10 +50,16 @@ T[LANES] staged_totals(ivec2 slot) {
 
 // The row in its band and the vector of the results that a thread finishes.
 ivec2 result_slot(int i) {
+{% if scatters %}
+    // A vector's lanes are stored apart, so neighbouring threads take neighbouring rows.
+    int slot = min(i * THREADS + THREAD, BAND_SLOTS - 1);
+    return ivec2(remainder(slot, BAND_ROWS), quotient(slot, BAND_ROWS));
+{% else %}
     int row = i * (THREADS / RESULT_VECTORS) + quotient(THREAD, RESULT_VECTORS);
     return ivec2(
         BAND_SLOTS % THREADS == 0 ? row : min(row, BAND_ROWS - 1),
         remainder(THREAD, RESULT_VECTORS));
+{% endif %}
 }
 
 bool has_result(int i) { return BAND_SLOTS % THREADS == 0 || i * THREADS + THREAD < BAND_SLOTS; }

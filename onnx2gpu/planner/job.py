@@ -126,10 +126,11 @@ class Job:
         half: bool,
         guard: Guard = (),
         overhang: Guard = (),
-    ) -> None:
+    ) -> Size:
         """Finish `function` as the store of the result, from the anchors' values at a position.
 
         `overhang` excludes the lanes past the end of the axis that they run along.
+        Returns the address that is written.
         """
         chain = self.context.fusion.chains.get(self.result, ())
         positions, survives = follow(chain, position)
@@ -147,7 +148,9 @@ class Job:
         )
         if not in_padding:
             guard, overhang = guard + overhang, ()
-        function.stores(value, storage, storage.address(target), guard, overhang)
+        address = storage.address(target)
+        function.stores(value, storage, address, guard, overhang)
+        return address
 
     def hand_over(self, partials: Storage, counters: Size) -> dict[str, int]:
         """Bind what lets several workgroups share one result (see `last_arrival.glsl`)."""

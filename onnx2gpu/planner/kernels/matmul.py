@@ -30,7 +30,7 @@ def build(job: Job) -> None:
     tile = job.choose(problem, candidates(problem, likely_rows, job.capabilities))
     parameters = write_tile(job, node, tile)
     tiled = round_up(rows, tile.rows), round_up(columns, tile.columns)
-    write_store(job, node, tile.engine.lanes, *tiled)
+    parameters["scatters"] = write_store(job, node, tile.engine.lanes, *tiled)
 
     tiles = product(batch) * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     bindings = {}

@@ -78,19 +78,21 @@ def write_loader(
         function.returns(value)
     if may_overflow := in_half and not fits_half(value):
         job.source.enable_reports()
-    addresses = (load.address for load in loads(value))
-    scattered = any(varies(a) and start_of_vector(a, lane) is None for a in addresses)
+    scattered = any(_is_scattered(load.address, lane) for load in loads(value))
     return Loader(last_row, moves_halves, 1, may_overflow, scattered)
 
 
-def write_store(job: Job, node: MatMul, lanes: int, tiled_rows: Size, tiled_columns: Size) -> None:
-    """Write `store`, which takes a vector of totals from anywhere in the tiles."""
+def write_store(job: Job, node: MatMul, lanes: int, tiled_rows: Size, tiled_columns: Size) -> bool:
+    """Write `store`, which takes a vector of totals from anywhere in the tiles.
+
+    Returns whether it scatters them.
+    """
     rows, columns = node.shape[-2:]
     lane = variable(LANE, lanes)
     row, vector = variable("row", tiled_rows), variable("vector", tiled_columns // lanes)
     column = vector * lanes + lane
     parameters = ["item", "row", "vector", f"{job.source.type(node.dtype)} totals[{lanes}]"]
-    job.write_epilogue(
+    address = job.write_epilogue(
         Function(job.source, "store", parameters, lane, lanes, prefetches=True),
         {node: Provided(node.dtype, "totals")},
         (*batch_position(node.shape[:-2]), row, column),
@@ -98,6 +100,11 @@ def write_store(job: Job, node: MatMul, lanes: int, tiled_rows: Size, tiled_colu
         guard=below(row, rows) + below(vector * lanes, columns),
         overhang=below(column, columns),
     )
+    return _is_scattered(address, lane)
+
+
+def _is_scattered(address: Size, lane: Size) -> bool:
+    return varies(address) and start_of_vector(address, lane) is None
 
 
 def batch_position(batch: Shape) -> Position:

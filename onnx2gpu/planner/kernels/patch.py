@@ -124,6 +124,7 @@ def _emit(job: Job, node: MatMul, window: Window, problem: Problem, patching: Pa
         "patch",
         product(regions) * (tiled_channels // tile.columns),
         operations=matmul.operations(node) + windows.operations(window),
+        scatters=False,
         region=patching.blocks,
         patch_width=patch[1],
         block_step=(blocking.height * geometry.strides[0], geometry.strides[1]),
