@@ -6,13 +6,15 @@ from functools import cached_property
 from typing import Any
 
 from onnx2gpu.graph.contraction import Packed
-from onnx2gpu.graph.dtypes import INT32, DType, is_float
+from onnx2gpu.graph.dtypes import INT32, DType, is_float, is_integer
 from onnx2gpu.graph.movement import Concat, Iota, Lookup, Pad, Position, View, replaced
 from onnx2gpu.graph.movement import flatten_position as flatten
-from onnx2gpu.graph.sizes import Size, Variable, never_negative, same, variables_of
+from onnx2gpu.graph.sizes import Size, Variable, hint, never_negative, same, variables_of
 from onnx2gpu.graph.tensor import Constant, Elementwise, Sizes, Tensor, elements
 from onnx2gpu.planner.packing import Storage
-from onnx2gpu.planner.positions import Guard, below, broadcast_source, conditions, varies
+from onnx2gpu.planner.positions import LANE, Guard, below, broadcast_source, conditions, varies
+
+MAX_TABLE = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +189,7 @@ class Evaluator:
     def _resolve(self, node: Tensor, position: Position, guard: Guard) -> Value:
         if node in self.provided:
             return self.provided[node]
-        if storage := self.storage_of(node):
+        if not _is_table_by_lane(node, position) and (storage := self.storage_of(node)):
             address = storage.address(position)
             return Load(node.dtype, storage, address, _bearing_on(address, guard))
         match node:
@@ -254,6 +256,13 @@ class Evaluator:
             self._lookups += 1
             source.append(Variable(f"index{self._lookups}", length, checked).expr)
         return self.value(x, tuple(source), guard)
+
+
+def _is_table_by_lane(node: Tensor, position: Position) -> bool:
+    """A few integers, such as the shifts that unpack codes, of which each lane has a literal."""
+    if not (isinstance(node, Constant) and is_integer(node.dtype) and hint(node.size) <= MAX_TABLE):
+        return False
+    return {v.name for c in position for v in variables_of(c)} == {LANE}
 
 
 def _bearing_on(address: Size, guard: Guard) -> Guard:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from onnx2gpu.graph.contraction import MatMul, Packed
+from onnx2gpu.graph.dtypes import FLOAT16
 from onnx2gpu.graph.movement import Position, unflatten_position
 from onnx2gpu.graph.sizes import Shape, Size, product, same
 from onnx2gpu.graph.tensor import Constant, Tensor
@@ -76,7 +77,8 @@ def write_loader(
         function.returns_halves(value)
     else:
         function.returns(value)
-    if may_overflow := in_half and not fits_half(value):
+    is_half_weight = x.is_fixed and x.dtype == FLOAT16  # which is as the model rounds it
+    if may_overflow := in_half and not is_half_weight and not fits_half(value):
         job.source.enable_reports()
     scattered = any(_is_scattered(load.address, lane) for load in loads(value))
     return Loader(last_row, moves_halves, 1, may_overflow, scattered)

@@ -73,11 +73,11 @@ class Rates(NamedTuple):
 RATES = Rates(
     launch=7570.0,
     product=0.893,
-    code=2.47,
+    code=2.73,
     load=0.0823,
-    operation=0.0169,
-    pixel=0.328,
-    wave=26.5,
+    operation=0.0145,
+    pixel=0.312,
+    wave=24.0,
 )
 
 
