@@ -135,7 +135,7 @@ class Expr:
     """A polynomial that is not constant. Divisors are always positive."""
 
     def __init__(self, terms: Terms) -> None:
-        self.terms = dict(sorted(terms.items(), key=_term_order))
+        self.terms = dict(sorted(terms.items(), key=_term_order)) if len(terms) > 1 else terms
         # Doubled because -1 and -2 hash alike, and a dictionary settles collisions with `==`.
         self._hash = hash(tuple((*(a.order for a in m), 2 * c) for m, c in self.terms.items()))
 
@@ -160,7 +160,8 @@ class Expr:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
             return NotImplemented
-        return _polynomial([*self.terms.items(), *terms_of(other).items()])
+        added = terms_of(other)
+        return _polynomial([*self.terms.items(), *added.items()]) if added else self
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
@@ -324,6 +325,12 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
 
 
 def _product(a: Size, b: Size) -> Size:
+    if isinstance(a, int):
+        a, b = b, a
+    if isinstance(b, int):  # as most are
+        if isinstance(a, int) or not b:
+            return a * b if b else 0
+        return a if b == 1 else Expr({monomial: c * b for monomial, c in a.terms.items()})
     return _polynomial(
         (tuple(sorted(left + right, key=operator.attrgetter("order"))), x * y)
         for left, x in terms_of(a).items()

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from onnx2gpu.planner.engines import Engine
@@ -85,44 +86,35 @@ class Tile:
         return max(operands, self.teams[2] * self.rows // self.passes * self.result_stride)
 
 
+@cache
 def tiles(engine: Engine, capabilities: Capabilities) -> list[Tile]:
-    """Those that fit the device."""
+    """Those that fit the device, with the most buffers and the fewest passes that suit them."""
     if capabilities.software:  # where small shaders compile sooner, and run no slower
         shapes = _SOFTWARE_MATRIX_SHAPES if engine.matrix_type else _SOFTWARE_FMA_SHAPES
     else:
         shapes = _MATRIX_SHAPES if engine.matrix_type else _FMA_SHAPES
     most_threads = min(shapes.most_threads, capabilities.max_threads)
     limit = capabilities.shared_bytes // VECTOR_BYTES - 1  # one is for `last_arrival.glsl`
-    found = []
+    found: list[Tile] = []
     for (down, across), deep, *teams in itertools.product(*shapes.axes):
         threads = engine.team * math.prod(teams)
         vectors = engine.columns * across * teams[1] // engine.lanes
         if shapes.least_threads <= threads <= most_threads and threads % vectors == 0:
-            tile = Tile(engine, (down, across, deep), tuple(teams), buffers=1, passes=1)
-            found += _on_matrices(tile, limit) if engine.matrix_type else _on_fmas(tile, limit)
+            tile = partial(Tile, engine, (down, across, deep), tuple(teams))
+            passes = [n for n in range(1, down + 1) if down % n == 0]
+            if not engine.matrix_type:
+                options = (tile(buffers, n) for buffers in (2, 1) for n in passes)
+                found += itertools.islice((x for x in options if x.shared_vectors <= limit), 1)
+            elif buffers := _matrix_buffers(down, across, deep):
+                modest = min(_MODEST_VECTORS * threads, limit)
+                fewest = next((n for n in passes if tile(0, n).shared_vectors <= modest), down)
+                found += (x for n in buffers if (x := tile(n, fewest)).shared_vectors <= limit)
     return found
 
 
-def _in_passes(tile: Tile) -> Iterator[Tile]:
-    down = tile.fragments[0]
-    return (replace(tile, passes=n) for n in range(1, down + 1) if down % n == 0)
-
-
-def _on_matrices(tile: Tile, limit: int) -> list[Tile]:
-    down, across, deep = tile.fragments
+def _matrix_buffers(down: int, across: int, deep: int) -> list[int]:
+    """Whether a team may prefetch, and whether it may do without."""
     if deep * (down + across) > _MOST_HELD_FRAGMENTS:
         return []
-    for option in _in_passes(tile):
-        if option.shared_vectors <= min(_MODEST_VECTORS * tile.threads, limit):
-            break
-    if option.shared_vectors > limit:
-        return []
     results = down * across
-    waiting = [replace(option, buffers=0)] * (deep % 2 == 1 and results >= _LEAST_TO_WAIT)
-    return [option] * (results <= _MOST_TO_PREFETCH) + waiting
-
-
-def _on_fmas(tile: Tile, limit: int) -> list[Tile]:
-    """With the most buffers and the fewest passes that fit."""
-    options = (x for buffers in (2, 1) for x in _in_passes(replace(tile, buffers=buffers)))
-    return list(itertools.islice((x for x in options if x.shared_vectors <= limit), 1))
+    return [1] * (results <= _MOST_TO_PREFETCH) + [0] * (deep % 2 and results >= _LEAST_TO_WAIT)
