@@ -85,6 +85,14 @@ def test_the_patches_of_a_gpu(monkeypatch, precision, rank):
     check(depthwise(expanded(1, 24, 15, 16), 20), precision=precision)
 
 
+@configurations("fp32", "fp16")
+@pytest.mark.parametrize("channels", [3, 9, 18, 35])
+def test_a_tile_wider_than_the_channels_leaves_the_next_pixel_alone(precision, channels):
+    x = depthwise(expanded(1, 8, 7, 7, channels=channels), channels)
+    row = case(conv(x, channels, 8))
+    assert families(row.check(precision=precision), row) == ["patch", "matmul"]
+
+
 def test_shifted_channels_are_stored():
     row = case(depthwise(node("Pad", expanded(1, 8, 5, 5), [0, 1, 0, 0, 0, -1, 0, 0]), 20))
     assert families(row.check(), row) == ["matmul", "window"]

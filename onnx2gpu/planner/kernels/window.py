@@ -85,12 +85,13 @@ def write_store(
     pixel = [c + offset for c, offset in zip(corner, offsets[-len(corner) :], strict=True)]
     lanes = blocking.lanes
     parameters = [*names, "vector", "y", "x", f"{job.source.type(window.dtype)} totals[{lanes}]"]
+    inside = map(below, (*pixel, channel // lanes), (*output, ceil_div(channels, lanes)))
     job.write_epilogue(
         Function(job.source, "store", parameters, variable(LANE, lanes), lanes, prefetches=True),
         {window: Provided(window.dtype, "totals")},
         (image, channel, *pixel),
         half,
-        guard=tuple(itertools.chain(*map(below, pixel, output))),
+        guard=tuple(itertools.chain(*inside)),
         overhang=below(channel, channels),
     )
 
