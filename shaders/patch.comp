@@ -7,8 +7,9 @@
 
 const ivec2 REGION = ivec2({{ region[1] }}, {{ region[0] }});  // in blocks
 const int PATCH_WIDTH = {{ patch_width }};
-const ivec2 BLOCK_STEP = ivec2({{ block_step[1] }}, {{ block_step[0] }});  // in pixels of the patch
-const int LINE_STEP = {{ line_step }};
+// In pixels of the patch.
+const ivec2 BLOCK_STEP = ivec2({{ size(block_step[1]) }}, {{ size(block_step[0]) }});
+const int LINE_STEP = {{ size(line_step) }};
 const int QUADS_ACROSS = TILE.y / 4;
 const int SLOTS = REGION.x * REGION.y * QUADS_ACROSS;
 const int ROUNDS = (SLOTS + THREADS - 1) / THREADS;

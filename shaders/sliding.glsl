@@ -4,7 +4,7 @@
 const int CHANNELS = {{ blocking.lanes }};
 const ivec2 PIXELS = ivec2({{ blocking.width }}, {{ blocking.height }});
 const ivec3 TAPS = ivec3{{ taps }};  // z counts through all further axes
-const int LINE_STRIDE = {{ line_stride }};
+const int LINE_STRIDE = {{ size(line_stride) }};
 const int LINES = (PIXELS.y - 1) * LINE_STRIDE + TAPS.y;
 // The columns that a block reads, and which of them each tap of each pixel is.
 const int OFFSETS[] = { {{ offsets | join(", ") }} };

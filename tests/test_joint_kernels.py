@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.kernels import patch_costs
 from onnx2gpu_runtime.device import open_device
-from tests.oracle import Example, case, check, configurations, const, node, normal, table
+from tests.oracle import Example, case, check, configurations, const, node, normal, table, uniform
 from tests.text_models import segments
 
 
@@ -29,6 +30,14 @@ def depthwise(x, channels, size=3, **attributes):
 
 def expanded(*shape, channels=20):
     return node("Relu", conv(normal(*shape), shape[1], channels))
+
+
+def pooled(x, **attributes):
+    return node("MaxPool", x, **{"kernel_shape": [2, 2]} | attributes)
+
+
+def channels_first(x, *shape):
+    return node("Relu", node("Transpose", node("Reshape", x, list(shape)), perm=[0, 3, 1, 2]))
 
 
 def excited(x, channels, hidden):
@@ -55,6 +64,11 @@ MORE_PATCHES = {
     "average": node("AveragePool", expanded(1, 8, 9, 10), kernel_shape=[2, 3], ceil_mode=1),
     "explicit-pad": depthwise(
         node("Pad", expanded(1, 8, 9, 9), [1, 0, 2, -1, 0, 0, 0, 1], 2.0), 20
+    ),
+    "huge-stride": pooled(expanded(1, 8, 6, 6), strides=[2**33] * 2),
+    "huge-dilation": pooled(expanded(1, 8, 6, 6), kernel_shape=[1, 1], dilations=[2**33] * 2),
+    "plain-matrix": pooled(
+        channels_first(node("MatMul", normal(30, 8), normal(1, 8, 16)), 1, 5, 6, 16)
     ),
     "residuals": node(
         "Add",
@@ -93,8 +107,24 @@ def test_a_tile_wider_than_the_channels_leaves_the_next_pixel_alone(precision, c
     assert families(row.check(precision=precision), row) == ["patch", "matmul"]
 
 
-def test_shifted_channels_are_stored():
-    row = case(depthwise(node("Pad", expanded(1, 8, 5, 5), [0, 1, 0, 0, 0, -1, 0, 0]), 20))
+def codes(*shape):
+    return uniform(0, 255, *shape, dtype=np.uint8)
+
+
+@table(
+    {
+        "shifted": depthwise(node("Pad", expanded(1, 8, 5, 5), [0, 1, 0, 0, 0, -1, 0, 0]), 20),
+        "integers": pooled(
+            node(
+                "Cast",
+                node("ConvInteger", codes(1, 8, 6, 6), const(codes(16, 8, 1, 1))),
+                to=TensorProto.FLOAT,
+            )
+        ),
+        "float64": pooled(node("Cast", expanded(1, 8, 6, 6), to=TensorProto.DOUBLE)),
+    }
+)
+def test_what_a_patch_cannot_hold_is_stored(row):
     assert families(row.check(), row) == ["matmul", "window"]
 
 

@@ -4,7 +4,7 @@ import math
 
 from onnx2gpu.graph.contraction import MatMul, Packed
 from onnx2gpu.graph.convolution import Window
-from onnx2gpu.graph.dtypes import is_float
+from onnx2gpu.graph.dtypes import FLOAT32, is_float
 from onnx2gpu.graph.movement import Pad, Position, flatten_position, reindex, unflatten_position
 from onnx2gpu.graph.sizes import Size, ceil_div, larger, product, round_up, same_shape, smaller
 from onnx2gpu.graph.tensor import Tensor
@@ -37,7 +37,7 @@ def may_take(context: Context, x: Tensor) -> bool:
     image, channel, *pixel = position = tuple(map(variable, "ncyx", x.shape))
     row = flatten_position((image, *pixel), (images, *plane))
     return (
-        is_float(x.dtype)
+        all(is_float(y.dtype) and y.dtype.itemsize <= FLOAT32.itemsize for y in (x, *anchors))
         and same_shape(anchors[0].shape, (1, images * product(plane), channels))
         and same_shape(follow(fusion.chains.get(x, ()), (0, row, channel))[0][-1], position)
     )
@@ -65,7 +65,7 @@ def build(job: Job) -> None:
 
 def _emit(job: Job, node: MatMul, window: Window, problem: Problem, patching: Patching) -> None:
     tile, geometry, blocking = patching.tile, window.geometry, patching.blocking
-    padded, *weights = window.inputs
+    (a, b), (padded, *weights) = node.inputs, window.inputs
     images, channels, *output = window.shape
     region, patch = patching.pixels, problem.patch(patching.pixels)
     regions = (images, *map(ceil_div, output, region))
@@ -89,9 +89,8 @@ def _emit(job: Job, node: MatMul, window: Window, problem: Problem, patching: Pa
         pixel = _unpadded(padded, x, patch_pixel(item, row))
         lengths = (x.shape[0], *x.shape[2:])
         nearest = [smaller(larger(c, 0), n - 1) for c, n in zip(pixel, lengths, strict=True)]
-        return 0, flatten_position(nearest, lengths), k
+        return (0, flatten_position(nearest, lengths), k)[-a.rank :]
 
-    a, b = node.inputs
     patches = MatMul(reindex(a, (product(regions), math.prod(patch), a.shape[-1]), locate), b)
     parameters = matmul.write_tile(job, patches, tile)
 
