@@ -73,6 +73,7 @@ LONG_GRAPHS = {
     "elementwise": chain("Tanh", "Add earlier"),
     "layers": chain("MatMul w", "Relu", "Softmax", "Add earlier"),
     "softmax-before-product": chain("MatMul w", "Relu", "Add earlier", "Softmax"),
+    "one-row": chain("MatMul w", "Relu"),
     "sum": fan("Softmax", "Sum"),
     "concatenation": fan("Tanh", "Concat", axis=0),
 }
@@ -84,7 +85,7 @@ def test_reading_and_planning_grow_linearly(name, count):
     """Counted in function calls, which do not depend on the machine's load."""
 
     def calls(count):
-        first = helper.make_tensor_value_info("v0", 1, [4, 8])
+        first = helper.make_tensor_value_info("v0", 1, [1 if name == "one-row" else 4, 8])
         last = helper.make_tensor_value_info(f"v{count}", 1, None)
         weight = numpy_helper.from_array(np.eye(8, dtype=np.float32), "w")
         graph = helper.make_graph(LONG_GRAPHS[name](count), name, [first], [last], [weight])

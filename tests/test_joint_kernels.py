@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto
 
 from onnx2gpu.planner.job import Job
-from onnx2gpu.planner.kernels import patch_costs
+from onnx2gpu.planner.kernels import patch_costs, prologue
 from onnx2gpu_runtime.device import open_device
 from tests.oracle import Example, case, check, configurations, const, node, normal, table, uniform
 from tests.text_models import segments
@@ -162,6 +162,21 @@ def test_small_sums_need_no_dispatch(row, precision):
     )
     if capabilities.subgroup_size and capabilities.max_bindings > 8:
         assert kernels.count("reduce") == 1
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_slice_of_whole_rows_is_no_small_sum(axis):
+    x = normal(4, 4)
+    centred = node("Sub", x, node("ReduceSum", x, [1]))
+    check(node("ReduceMax", node("Tanh", node("Slice", centred, [2], [3], [axis]))))
+
+
+def test_a_long_chain_of_sums_is_cut():
+    x, weights = normal(1, 8), const(normal(8, 8, scale=0.3))
+    for _ in range(2 * (prologue.MAX_LEVELS + 1)):
+        x = node("Sigmoid", node("MatMul", x, weights))
+    row = case(x)
+    assert families(row.check(), row) == ["reduce"] * 2
 
 
 def test_a_large_sum_keeps_its_dispatch():

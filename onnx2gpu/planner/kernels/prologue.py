@@ -20,6 +20,8 @@ MAX_OWN_TERMS = 32
 """A thread of a full workgroup adds up this many in about the time that a dispatch costs."""
 MAX_READER_TERMS = 1 << 18
 """More would need so many workgroups that repeating the sums in each would not pay."""
+MAX_LEVELS = 8
+"""Sums in one kernel; it bounds the time to plan and compile one."""
 
 
 class Level(NamedTuple):
@@ -53,11 +55,19 @@ def may_take(context: Context, x: Tensor) -> bool:
         isinstance(reader, Reduce)
         and reader not in fusion.sealed
         and hint(reader.inputs[0].size) <= MAX_READER_TERMS
-        and all(map(_is_fixed_sum, (job := Job(context, x)).anchors))
-        and len(job.anchors) == 1 + len(job.postponed)
-        and hint(x.size) == hint(job.anchors[-1].size)
-        and x.dtype == job.anchors[-1].dtype
-        and job.anchors[-1].inputs[0].size <= MAX_OWN_TERMS * thread_counts(job.capabilities)[-1]
+        and _is_small_sum(Job(context, x))
+    )
+
+
+def _is_small_sum(job: Job) -> bool:
+    if not 1 + len(job.postponed) == len(job.anchors) <= MAX_LEVELS:
+        return False
+    x, node = job.result, job.anchors[-1]
+    return (
+        _is_fixed_sum(node)
+        and (x.dtype, hint(x.size)) == (node.dtype, hint(node.size))
+        and not reduce.revisits_rows(job, node)
+        and node.inputs[0].size <= MAX_OWN_TERMS * thread_counts(job.capabilities)[-1]
     )
 
 
@@ -75,6 +85,7 @@ def build(job: Job) -> None:
     if (
         not capabilities.subgroup_size
         or len(job.anchors) != 1 + len(job.postponed)
+        or len(job.postponed) > MAX_LEVELS
         or sum(map(_shared_bytes, job.postponed)) > reduce.PROLOGUE_BYTES
     ):
         raise BetterApart

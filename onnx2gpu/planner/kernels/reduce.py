@@ -31,9 +31,7 @@ def build(job: Job, prologue: tuple[Hashable, ...] = ()) -> None:
         layout.write_load(f"load{number}", stage, provided)
         provided[stage] = layout.provided(stage, f"reduced{number}")
 
-    chain = job.context.fusion.chains.get(job.result, ())
-    before_views = chain[0].inputs[0] if chain else job.result
-    if stores_rows := same_shape(before_views.shape, first.inputs[0].shape):
+    if stores_rows := revisits_rows(job, first):
         function = layout.function("store")
         job.write_epilogue(function, provided, layout.position, job.reads_half, (), layout.guard)
     else:
@@ -68,6 +66,13 @@ def build(job: Job, prologue: tuple[Hashable, ...] = ()) -> None:
         hand_over=bindings,
         prologue=prologue,
     )
+
+
+def revisits_rows(job: Job, reduction: Tensor) -> bool:
+    """Whether the epilogue goes through every column of a row."""
+    chain = job.context.fusion.chains.get(job.result, ())
+    before_views = chain[0].inputs[0] if chain else job.result
+    return same_shape(before_views.shape, reduction.inputs[0].shape)
 
 
 def _sharing(job: Job, problem: Problem, subgroup: int | None, prologue: Hashable) -> Sharing:
