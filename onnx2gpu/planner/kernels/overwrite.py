@@ -17,9 +17,9 @@ def may_take(context: Context, x: Tensor) -> bool:
     users = context.fusion.users
     match isinstance(x, Cumulative) and users[x]:
         case [Elementwise() as updates] if updates not in context.fusion.stored:
-            return [y.inputs[2:] for y in users[updates] if isinstance(y, Overwritten)] == [
-                (updates,)
-            ]
+            return any(
+                isinstance(y, Overwritten) and y.inputs[2] is updates for y in users[updates]
+            )
     return False
 
 
