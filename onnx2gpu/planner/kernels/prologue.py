@@ -85,6 +85,7 @@ def build(job: Job) -> None:
     if (
         not capabilities.subgroup_size
         or len(job.anchors) != 1 + len(job.postponed)
+        or job.anchors[-1].dtype.itemsize > FLOAT32.itemsize  # whose kernel has no shuffles
         or len(job.postponed) > MAX_LEVELS
         or sum(map(_shared_bytes, job.postponed)) > reduce.PROLOGUE_BYTES
     ):
