@@ -44,9 +44,12 @@ def test_matches_onnx_runtime(name, mode, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "limit"), [("piper", LIMITS["fp16"]), ("kokoro", 0.15)])
+@pytest.mark.parametrize(("name", "limit"), [("piper", 0.07), ("kokoro", 0.15)])
 def test_speech_in_half_precision(name, limit):
-    """On the short sentence, none of whose durations is next to a tie."""
+    """On the short sentence, none of whose durations is next to a tie.
+
+    A waveform is sensitive to rounding: with one phoneme changed, piper's error is 0.005 to 0.05.
+    """
     path, feed = real_models.path(name), real_models.feeds(name)[1]
     (got,) = onnx2gpu.Session(path, precision="fp16").run(None, feed)
     (want,) = onnxruntime.InferenceSession(path).run(None, feed)
