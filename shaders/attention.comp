@@ -20,7 +20,7 @@ const int ROW_STRIDE = {{ row_stride }};
 const float LOWEST = -3.4028234e38;
 #define QUERIES {{ size(queries) }}
 #define BLOCKS {{ size(blocks) }}
-#define REPEAT [[{{ "unroll" if unroll else "dont_unroll" }}]]
+#define REPEAT [[{{ unroll_on_gpu }}]]
 
 // Each has a row for every query of every team.
 shared vec4 staged[LAYERS * ROWS * ROW_STRIDE];

@@ -77,7 +77,7 @@ void run() {
         stage_sums(team, pass);
         if (SPLITS == 1 && (pass > 0 || !EARLY)) prefetch_epilogue(item, corner, pass);
         barrier();
-        [[{{ "unroll" if unroll else "dont_unroll" }}]] for (int i = 0; i < RESULTS; i++) {
+        [[{{ unroll_on_gpu }}]] for (int i = 0; i < RESULTS; i++) {
 {% if hand_over %}
             store_partial(pass, i, staged_totals(result_slot(i)));
 {% else %}

@@ -75,7 +75,7 @@ void add_products(inout T sum, uvec4 a, uvec4 b) {
 }
 
 void multiply(ivec3 team, int a_start, int b_start) {
-    [[{{ "unroll" if unroll else "dont_unroll" }}]] for (int k = 0; k < FRAGMENTS.z; k++) {
+    [[{{ unroll_on_gpu }}]] for (int k = 0; k < FRAGMENTS.z; k++) {
         int vector = k * TEAMS.z + team.z;
         uvec4 a[FRAGMENTS.x];
         [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {

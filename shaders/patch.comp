@@ -112,12 +112,12 @@ void run() {
     stage_weights(first_quad);
 {% endif %}
     barrier();
-    [[{{ "unroll" if unroll else "dont_unroll" }}]] for (int i = 0; i < RESULTS; i++) {
+    [[{{ unroll_on_gpu }}]] for (int i = 0; i < RESULTS; i++) {
         activate_in_place(item, corner, i);
     }
     barrier();
 
-    [[{{ "unroll" if unroll else "dont_unroll" }}]] for (int round = 0; round < ROUNDS; round++) {
+    [[{{ unroll_on_gpu }}]] for (int round = 0; round < ROUNDS; round++) {
         if (round * THREADS + THREAD >= SLOTS) break;
         ivec2 slot = window_slot(round);
         slide(slot.x, slot.y, 0, 1);

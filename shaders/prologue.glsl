@@ -1,7 +1,7 @@
 // Small sums that each workgroup works out for itself in shared memory, which is quicker than
 // waiting for a dispatch of their own. Neighbours in a subgroup share the columns of a row.
 
-#define REPEAT [[{{ "dont_unroll" if software else "unroll" }}]]
+#define REPEAT [[{{ unroll_on_gpu }}]]
 
 {% for level in prologue %}
 {% set n = loop.index0 %}

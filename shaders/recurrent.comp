@@ -25,7 +25,7 @@ const int TURN_STAGES = {{ turn_stages }};
 #define DIRECTIONS {{ size(directions) }}
 #define BATCH {{ size(batch) }}
 #define T {{ type }}
-#define REPEAT [[{{ "unroll" if unroll else "dont_unroll" }}]]
+#define REPEAT [[{{ unroll_on_gpu }}]]
 
 layout(binding = {{ binding }}) restrict buffer History { T history[]; };
 

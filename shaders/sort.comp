@@ -8,7 +8,7 @@ const int GROUP_RUNS = ENTRIES / SPAN;
 const int OWN = ENTRIES / THREADS;
 const int NEAR = min(SUBGROUP, SPAN);
 const Entry PADDING = Entry(0xFFFFFFFFu);  // follows every real entry
-#define REPEAT [[{{ "unroll" if unroll else "dont_unroll" }}]]
+#define REPEAT [[{{ unroll_on_gpu }}]]
 
 {{ functions }}
 shared Entry entries[ENTRIES];

@@ -51,7 +51,7 @@ THRESHOLDS = {
         (engines, "MIN_PRODUCTS_IN_PARTS", 0),
     ],
     "every patch": [(patch_costs, "WORTHWHILE", math.inf)],
-    "short blocks": [(packing, "BLOCK", 8), (convolution, "CHANNEL_BLOCK", 8)],
+    "short blocks": [(packing, "CHANNEL_BLOCK", 8), (convolution, "CHANNEL_BLOCK", 8)],
     "as if long": [
         (fusion, "SHORT_ROW", 2),
         (fusion, "SHORT_LAST_AXIS", 2),

@@ -28,6 +28,7 @@ from onnx2gpu_runtime.errors import ModelError
 VECTOR = 8
 """The elements that a product loads at once."""
 CHANNEL_BLOCK = 32
+"""Halves are stored in blocks of this many channels, so a convolution reads them in those."""
 MIN_GROUP_WIDTH = 16
 """Narrower groups are merged, with zeros between them, to fill a matrix fragment."""
 MAX_WINDOW_WIDTH = 16

@@ -26,6 +26,10 @@ def is_short_float(dtype: DType) -> bool:
     return is_float(dtype) and dtype.itemsize < FLOAT32.itemsize
 
 
+def is_computed_in_float32(dtype: DType) -> bool:
+    return dtype == FLOAT32 or is_short_float(dtype)
+
+
 def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 

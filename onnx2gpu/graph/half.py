@@ -4,7 +4,7 @@ import numpy as np
 
 from onnx2gpu_runtime.plan import Array
 
-_LARGEST = float(np.finfo(np.float16).max)
+LARGEST_HALF = float(np.finfo(np.float16).max)
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 _FEW_ELEMENTS = 8
 _CHUNK = 1 << 16
@@ -24,7 +24,7 @@ def survives_half(array: Array) -> bool:
     squares = 0.0
     for start in range(0, values.size, _CHUNK):
         chunk = np.require(values[start : start + _CHUNK], requirements="A")
-        if not -_LARGEST <= float(chunk.min()) <= float(chunk.max()) <= _LARGEST:
+        if not -LARGEST_HALF <= float(chunk.min()) <= float(chunk.max()) <= LARGEST_HALF:
             return False
         chunk = chunk.astype(np.float32, copy=False)
         squares += float(np.einsum("i,i", chunk, chunk))

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from onnx2gpu.graph.convolution import CHANNEL_BLOCK
 from onnx2gpu.graph.digest import digest
 from onnx2gpu.graph.dtypes import FLOAT16, UINT16, DType
 from onnx2gpu.graph.half import survives_half
@@ -27,7 +28,6 @@ from onnx2gpu_runtime.plan import GRANULE, Array, Plan, Role, Weight
 
 VECTOR_BYTES = 16
 """The widest load that GPUs have."""
-BLOCK = 32
 _BAND_ELEMENTS = 1 << 17
 """Weights are converted this many at a time, which keeps the temporaries small."""
 
@@ -67,8 +67,8 @@ def activation_layout(shape: Shape, axis: int, lanes: int, dtype: DType) -> Layo
     """In blocks, the rows of a fragment fill whole cache lines, and not half of twice as many."""
     layout = vector_layout(shape, axis, lanes)
     length = layout.padded(shape)[axis] if shape else 0
-    is_whole = isinstance(length, int) and length > BLOCK and length % BLOCK == 0
-    return replace(layout, block=BLOCK) if is_whole and dtype == FLOAT16 else layout
+    is_whole = isinstance(length, int) and length > CHANNEL_BLOCK and length % CHANNEL_BLOCK == 0
+    return replace(layout, block=CHANNEL_BLOCK) if is_whole and dtype == FLOAT16 else layout
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,13 +2,11 @@
 
 import math
 
-import numpy as np
-
 from onnx2gpu.graph.dtypes import FLOAT16
+from onnx2gpu.graph.half import LARGEST_HALF
 from onnx2gpu.graph.sizes import Expr
 from onnx2gpu.planner.values import Apply, Load, Number, Select, Value
 
-_LARGEST = float(np.finfo(FLOAT16).max)
 _MAX_DEPTH = 4
 
 
@@ -18,7 +16,7 @@ def fits_half(value: Value) -> bool:
     if isinstance(value, Load):
         return value.storage.dtype == FLOAT16
     low, high = _bounds(value, _MAX_DEPTH)
-    return low >= -_LARGEST and high <= _LARGEST
+    return low >= -LARGEST_HALF and high <= LARGEST_HALF
 
 
 def _bounds(value: Value, depth: int) -> tuple[float, float]:

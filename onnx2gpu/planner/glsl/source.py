@@ -154,7 +154,13 @@ class Source:
         capabilities = self.capabilities
         if capabilities.max_loop_iterations and self.bindings < capabilities.max_bindings:
             self.enable_reports()
-        context = {"size": self.size, "functions": "\n".join(self.functions), **parameters}
+        context = {
+            "size": self.size,
+            "functions": "\n".join(self.functions),
+            # Software drivers take long to compile unrolled loops.
+            "unroll_on_gpu": "dont_unroll" if capabilities.software else "unroll",
+            **parameters,
+        }
         body = _templates().get_template(template).render(context)
         folded = None if groups <= capabilities.max_groups else self.size(groups)
         buffers, tensors = map(_templates().get_template, ("buffers.glsl", "shared_tensor.glsl"))

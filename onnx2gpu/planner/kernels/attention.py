@@ -90,7 +90,6 @@ def build(job: Job) -> None:
         slices=slices,
         width=width,
         row_stride=_row_stride(problem),
-        unroll=not job.capabilities.software,
     )
 
 

@@ -80,7 +80,6 @@ def write_tile(job: Job, node: MatMul, tile: Tile) -> dict[str, Any]:
             for name, x, rows in zip("ab", node.inputs, (tile.rows, tile.columns), strict=True)
         },
         "type": job.source.type(node.dtype),
-        "unroll": not job.capabilities.software,
     }
 
 

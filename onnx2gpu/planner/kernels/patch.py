@@ -4,7 +4,7 @@ import math
 
 from onnx2gpu.graph.contraction import MatMul, Packed
 from onnx2gpu.graph.convolution import Window
-from onnx2gpu.graph.dtypes import FLOAT32, is_float
+from onnx2gpu.graph.dtypes import is_computed_in_float32
 from onnx2gpu.graph.movement import Pad, Position, flatten_position, reindex, unflatten_position
 from onnx2gpu.graph.sizes import Size, ceil_div, larger, product, round_up, same_shape, smaller
 from onnx2gpu.graph.tensor import Tensor
@@ -37,7 +37,7 @@ def may_take(context: Context, x: Tensor) -> bool:
     image, channel, *pixel = position = tuple(map(variable, "ncyx", x.shape))
     row = flatten_position((image, *pixel), (images, *plane))
     return (
-        all(is_float(y.dtype) and y.dtype.itemsize <= FLOAT32.itemsize for y in (x, *anchors))
+        all(is_computed_in_float32(y.dtype) for y in (x, *anchors))
         and same_shape(anchors[0].shape, (1, images * product(plane), channels))
         and same_shape(follow(fusion.chains.get(x, ()), (0, row, channel))[0][-1], position)
     )

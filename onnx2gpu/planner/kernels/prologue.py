@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from onnx2gpu.graph.dtypes import FLOAT32, is_float
+from onnx2gpu.graph.dtypes import FLOAT32, is_computed_in_float32
 from onnx2gpu.graph.reduction import Reduce
 from onnx2gpu.graph.sizes import ceil_div, hint
 from onnx2gpu.graph.tensor import Tensor
@@ -77,7 +77,7 @@ def _shared_bytes(x: Tensor) -> int:
 
 def _is_fixed_sum(x: Tensor) -> bool:
     is_sum = isinstance(x, Reduce) and x.combiner == "add" and isinstance(x.inputs[0].size, int)
-    return is_sum and is_float(x.dtype) and x.dtype.itemsize <= FLOAT32.itemsize
+    return is_sum and is_computed_in_float32(x.dtype)
 
 
 def build(job: Job) -> None:

@@ -67,7 +67,6 @@ def build(job: Job) -> None:
         replaced_in=[replacers[vector] for vector in range(vectors)],
         held=1 if job.capabilities.software else problem.held_columns(sharing),
         turn_stages=turn_stages,
-        unroll=not job.capabilities.software,
         lanes=LANES,
         type=job.source.type(node.dtype),
         binding=job.source.share(storage),

@@ -7,16 +7,16 @@ whichever of the two is contiguous in memory.
 from collections.abc import Mapping, Sequence
 
 from onnx2gpu.graph.reduction import Reduce, identity
-from onnx2gpu.graph.sizes import hint
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.planner.glsl.functions import Function
 from onnx2gpu.planner.job import Job
+from onnx2gpu.planner.packing import vector_layout
 from onnx2gpu.planner.positions import LANE, Sweep, position_of, sweep, variable
 from onnx2gpu.planner.values import Provided, Value
 
 
 class Rows:
-    def __init__(self, job: Job, reduction: Reduce, most_lanes: tuple[int, int] = (8, 8)) -> None:
+    def __init__(self, job: Job, reduction: Reduce, most_lanes: tuple[int, int]) -> None:
         """`most_lanes` is for vectors across rows, and for those along a row."""
         self._job, self._axes = job, reduction.axes
         shape = reduction.inputs[0].shape
@@ -31,7 +31,7 @@ class Rows:
         def sweep_of(name: str, axes: Sequence[int]) -> Sweep:
             if axis not in axes:
                 return sweep(name, shape, axes, 0, 1, 1)
-            pad = lanes if hint(shape[axis]) > lanes // 2 else 1
+            pad = vector_layout(shape, axis, lanes).lanes
             return sweep(name, shape, sorted(axes, key=lambda a: a == axis), lane, lanes, pad)
 
         self.rows = sweep_of("row", [a for a in range(len(shape)) if a not in reduction.axes])

@@ -84,8 +84,7 @@ def build(job: Job) -> None:
     most = 64 if capabilities.software else capabilities.max_threads
     threads = power_of_two_within(min(entries // 2, most))
     groups = ceil_div(runs.rows * runs.count, entries // runs.span)
-    subgroup, unroll = capabilities.subgroup_size, not capabilities.software
-    job.emit("sort", groups, threads, subgroup, runs=runs, entries=entries, unroll=unroll)
+    job.emit("sort", groups, threads, capabilities.subgroup_size, runs=runs, entries=entries)
 
     while not runs.is_final:
         slots = runs.rows * runs.count * runs.kept
