@@ -6,7 +6,7 @@ from pathlib import Path
 from onnx import defs
 
 import onnx2gpu.importer.operators  # noqa: F401  (fills the registry)
-from onnx2gpu.importer.registry import OPERATORS
+from onnx2gpu.importer.registry import CONTROL_OPERATORS, OPERATORS
 
 PAGE = Path(__file__).with_name("operators.md")
 MARK = "<!-- The rest is written by `python -m docs.operator_table`. -->\n"
@@ -15,7 +15,7 @@ OPSET = 29
 
 _DEVICE, _FUNCTION = "On the device", "Through ONNX's function body"
 _HOST, _CONTROL, _REFUSED = "On the host", "Directed by the host", "Refused"
-_PLACES = {"device": _DEVICE, "host": _HOST, "control": _CONTROL}
+_PLACES = {"device": _DEVICE, "host": _HOST}
 
 
 def support() -> dict[str, str]:
@@ -26,6 +26,7 @@ def support() -> dict[str, str]:
             has_body = schema.has_function or schema.has_context_dependent_function
             ways[schema.name] = _FUNCTION if has_body else _REFUSED
     ways["Constant"] = _DEVICE  # The reader makes it a weight.
+    ways |= dict.fromkeys(CONTROL_OPERATORS, _CONTROL)
     return ways | {name: _PLACES[versions[0].place] for name, versions in OPERATORS.items()}
 
 

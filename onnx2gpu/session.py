@@ -11,7 +11,7 @@ from onnx2gpu.execution.feeds import check_names, checked, disagreement
 from onnx2gpu.execution.profiling import Profile, Profiler
 from onnx2gpu.execution.results import Request, Targets, on_the_device, owned, request
 from onnx2gpu.execution.streaming import in_order, snapshot
-from onnx2gpu.importer.values import Value
+from onnx2gpu.execution.values import Value
 from onnx2gpu.model import Dimension, Metadata, Model, Port, Precision
 from onnx2gpu.model.binfile import model_bytes
 from onnx2gpu.planner.options import Options

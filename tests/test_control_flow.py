@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import onnx2gpu
+from onnx2gpu.execution import control
+from onnx2gpu.importer.registry import CONTROL_OPERATORS
 from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.plan import Role
 from onnx2gpu_runtime.workspace import Workspace
@@ -316,3 +318,7 @@ def test_scan_of_nothing_and_of_unequal_lengths():
     assert session.run(None, {"a": floats(0, 2), "b": floats(0, 2)})[0].shape == (0, 2)
     with pytest.raises(onnx2gpu.Error, match=r"different lengths \[3, 4\]"):
         session.run(None, {"a": floats(3, 2), "b": floats(4, 2)})
+
+
+def test_every_operator_that_the_importer_leaves_to_the_host_is_run():
+    assert control.FUNCTIONS.keys() == CONTROL_OPERATORS

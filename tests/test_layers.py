@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "onnx2gpu.limits": PLAIN_DATA,
     "onnx2gpu.model": BOTTOM,
     "onnx2gpu.graph": BOTTOM,
-    "onnx2gpu.importer": [*BOTTOM, "onnx2gpu.graph", "onnx2gpu.model", "onnx2gpu_runtime.arrays"],
+    "onnx2gpu.importer": [*BOTTOM, "onnx2gpu.graph", "onnx2gpu.model"],
     "onnx2gpu.planner": [*BOTTOM, "onnx2gpu.graph", "onnx2gpu_runtime.cache"],
     "onnx2gpu.execution": [*BOTTOM, *MIDDLE, "onnx2gpu_runtime"],
 }

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnx2gpu
-from onnx2gpu.importer.values import SharedList
+from onnx2gpu.execution.values import SharedList
 from tests.text_models import assert_same, compare, floats, integer, parse, segments
 
 APPENDING = """

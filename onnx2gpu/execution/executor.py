@@ -2,8 +2,8 @@
 
 from onnx2gpu.execution.runner import Launcher, Runner
 from onnx2gpu.execution.segment_cache import SegmentCache
+from onnx2gpu.execution.values import SharedList, Value
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.importer.values import SharedList, Value
 from onnx2gpu.model import Body, Model
 from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.device import Device

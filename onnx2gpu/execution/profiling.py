@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from onnx2gpu.execution.segment import Segment
+from onnx2gpu.execution.values import Data
 from onnx2gpu.files import StrPath, atomic_write
 from onnx2gpu.graph.sizes import hint
-from onnx2gpu.importer.values import Data
 from onnx2gpu.planner.packing import Storage
 from onnx2gpu_runtime.plan import Extents, Role
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from onnx2gpu.execution.segment import Segment
 from onnx2gpu.execution.signature import on_host
+from onnx2gpu.execution.values import Data, Value
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.importer.values import Data, Value
 from onnx2gpu.model import Body
 from onnx2gpu.model.elements import is_four_bit
 from onnx2gpu_runtime.arrays import DeviceArray, Pages

@@ -1,17 +1,19 @@
 """Runs the bodies of a model, segment by segment, with the host's operators between them."""
 
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnx2gpu.execution import control
 from onnx2gpu.execution.segment import Segment
 from onnx2gpu.execution.segment_cache import TO_HOST, SegmentCache
 from onnx2gpu.execution.signature import on_host
+from onnx2gpu.execution.values import Data, Value
 from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Tensor
 from onnx2gpu.importer.tracer import CALL_COUNTER, bind_outputs, blaming, keywords, operator_of
-from onnx2gpu.importer.values import Data, Value
 from onnx2gpu.limits import MAX_ELEMENTS, check_limit
 from onnx2gpu.model import Body, Node
 from onnx2gpu_runtime.arrays import DeviceArray
@@ -23,12 +25,12 @@ Launcher: TypeAlias = Callable[[Workspace, Segment, Extents, Sequence[Data]], Se
 """Runs a segment's program on its inputs, for a call that wants more than new outputs."""
 
 _NOTHING: frozenset[str] = frozenset()
-_NO_CALLS = np.zeros((), np.uint32)
+_NO_CALLS = np.zeros(2, np.uint32)
 _NEWEST_OPSET = 1 << 30
 
 
 class Runner:
-    """Serves one call at a time. `importer.values.Runner` describes its methods."""
+    """Serves one call at a time. `values.Runner` describes its methods."""
 
     def __init__(self, segments: SegmentCache, workspace: Workspace) -> None:
         self._segments, self.workspace = segments, workspace
@@ -49,7 +51,8 @@ class Runner:
             outputs: Sequence[Data] = ()
             if segment.outputs:
                 if segment.counter_place is not None:
-                    arguments[segment.counter_place] = np.array(next(segments.calls), np.uint32)
+                    call = next(segments.calls), secrets.randbits(32)
+                    arguments[segment.counter_place] = np.array(call, np.uint32)
                 inputs = [arguments[index] for index in segment.input_places]
                 try:
                     if self.launcher:
@@ -147,16 +150,17 @@ class Runner:
         return True
 
     def _run_on_host(self, node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
-        operator, constant = operator_of(node), self._segments.constant
+        constant = self._segments.constant
         inputs = [values[k] if k in values else constant(k) if k else None for k in node.inputs]
-        options = keywords(node, operator)
         outer, self._around = self._around, values
         try:
             with blaming(node):
-                if operator.place == "control":
-                    return bind_outputs(node, operator.function(self, *inputs, **options))
+                if node.operator in control.FUNCTIONS:
+                    function = control.function_of(node)
+                    return bind_outputs(node, function(self, *inputs, **node.attributes))
+                operator = operator_of(node)
                 arrays = [None if value is None else self.array(value) for value in inputs]
-                return bind_outputs(node, operator.function(*arrays, **options))
+                return bind_outputs(node, operator.function(*arrays, **keywords(node, operator)))
         finally:
             self._around = outer
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from onnx2gpu.execution.splitting import Trace
+from onnx2gpu.execution.values import Data, Value
 from onnx2gpu.graph.formulas import compile_formulas
 from onnx2gpu.graph.sizes import Size
 from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Elementwise, Sizes, Tensor, ancestry
 from onnx2gpu.importer.constants import FourBit
 from onnx2gpu.importer.tracer import CALL_COUNTER, Opaque, Traced
-from onnx2gpu.importer.values import Data, Value
 from onnx2gpu.planner.blueprint import Blueprint
 from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.plan import Extents, Role

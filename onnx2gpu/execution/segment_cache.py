@@ -13,11 +13,11 @@ from onnx2gpu.execution.segment import Prepared, Segment
 from onnx2gpu.execution.signature import Habits
 from onnx2gpu.execution.splitting import last_uses, trace_segment
 from onnx2gpu.execution.tuning import Planner, Tuner
+from onnx2gpu.execution.values import Value
 from onnx2gpu.graph.convolution import finite_inputs
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.importer.constants import initializer_tensor
 from onnx2gpu.importer.registry import lookup
-from onnx2gpu.importer.values import Value
 from onnx2gpu.model import Body, Model, Node
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.packing import NeedsFloat32, nodes_with_unfit_weights

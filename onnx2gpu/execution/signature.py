@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from onnx2gpu.execution.values import Data, SharedList, Value
 from onnx2gpu.graph.dtypes import is_float
 from onnx2gpu.graph.host import KnownInput
 from onnx2gpu.graph.sizes import Scope, Size, hint, product, require
 from onnx2gpu.graph.tensor import Constant, Input, Tensor, constant
 from onnx2gpu.importer.tracer import Opaque, Traced
-from onnx2gpu.importer.values import Data, SharedList, Value
 from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.plan import Array
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnx2gpu.execution.signature import ARRAYS, MAX_PINNED, Habits, Signature
+from onnx2gpu.execution.values import Value
 from onnx2gpu.graph.sizes import hint
 from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Input, Sizes, Tensor, ancestry
-from onnx2gpu.importer.tracer import MEASURED, NeedsHost, Traced, Tracer, operator_of
-from onnx2gpu.importer.values import Value
+from onnx2gpu.importer.tracer import CALL_COUNTER, MEASURED, NeedsHost, Traced, Tracer, place_of
 from onnx2gpu.model import Body, Node
 from onnx2gpu_runtime.errors import UnsupportedError
 
@@ -78,7 +78,7 @@ def trace_segment(
     if end == len(body.nodes):
         return Trace(signature, results, end, frozenset(), hands_over=False)
     node = body.nodes[end]
-    if (place := operator_of(node).place) != "device":
+    if (place := place_of(node)) != "device":
         read_back = frozenset(node.inputs if place == "host" else ())
         return Trace(signature, results, end, read_back, hands_over=True)
     computed = {name: x for name, x in needed.items() if not isinstance(x, Input)}
@@ -115,6 +115,8 @@ def _small_sources(attempt: _Attempt) -> set[str]:
         inputs = [x for x in sources if isinstance(x, Input)]
         is_small = all(hint(x.size) <= MAX_SIZES for x in sources)
         is_few = all(hint(x.size) <= MAX_PINNED for x in inputs)
-        if isinstance(tensor, Input) or (is_small and is_few):
-            found |= {names[places[x]] for x in inputs}
+        arguments = {names[places[x]] for x in inputs}
+        # The counter is set after a plan is found, so formulas would never see it change.
+        if CALL_COUNTER not in arguments and (isinstance(tensor, Input) or (is_small and is_few)):
+            found |= arguments
     return found

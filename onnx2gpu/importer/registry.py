@@ -10,10 +10,16 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Place: TypeAlias = Literal["device", "host", "control"]
+Place: TypeAlias = Literal["device", "host"]
 
 CONTEXT = frozenset({"opset", "output_count", "call"})
 """Keyword parameters that describe the node and are not attributes."""
+
+CONTROL_OPERATORS = frozenset(
+    {"If", "Loop", "Scan", "ConcatFromSequence", "SplitToSequence"}
+    | {f"Sequence{verb}" for verb in ("At", "Construct", "Empty", "Erase", "Insert", "Length")}
+)
+"""Those that build no graph. A trace ends before them, and `execution/control/` runs them."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,6 @@ def operator(
     passed before the inputs, readable on the host.
 
     On the "host", it takes and returns NumPy arrays: this is for what is sequential by nature.
-    A "control" operator takes a `values.Runner` first, and values as they are.
 
     It also takes the keywords of `like`, a function that it passes them on to. If it is
     `wide`, its kernels never use half precision.

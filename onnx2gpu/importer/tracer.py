@@ -1,21 +1,23 @@
 """Runs a model's operators on tensors instead of data, which builds the graph."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from onnx2gpu.graph.host import NotOnHost, read_ints
 from onnx2gpu.graph.sizes import hint
-from onnx2gpu.graph.tensor import Tensor, ancestry, origin
+from onnx2gpu.graph.tensor import Tensor, ancestry, constant, origin
 from onnx2gpu.importer import operators as operators  # registers them
 from onnx2gpu.importer.constants import initializer_tensor
-from onnx2gpu.importer.registry import Operator, lookup
+from onnx2gpu.importer.registry import CONTROL_OPERATORS, Operator, Place, lookup
 from onnx2gpu.limits import MAX_ELEMENTS, MAX_RANK, check_limit
 from onnx2gpu.model import Body, Initializer, Node
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
 # No value of a model has such a name: `model.check_name` refuses this character.
 CALL_COUNTER = "\0call"
+"""Two words that are new for each run of a plan: the run's number, and random bits."""
 MEASURED = "\0size of "
 
 
@@ -38,6 +40,10 @@ def operator_of(node: Node) -> Operator:
     if operator is None:
         raise UnsupportedError(f"node {node.name!r}: {node.operator!r} is not supported")
     return operator
+
+
+def place_of(node: Node) -> Place | Literal["control"]:
+    return "control" if node.operator in CONTROL_OPERATORS else operator_of(node).place
 
 
 def keywords(node: Node, operator: Operator) -> dict[str, Any]:
@@ -76,11 +82,11 @@ class Tracer:
 
     def trace(self, node: Node) -> None:
         """Raises `NeedsHost` if the node cannot be part of this graph."""
-        operator = operator_of(node)
         if node.operator == "If":
             return self._trace_branch(node)
-        if operator.place != "device":
+        if place_of(node) != "device":
             raise NeedsHost({})
+        operator = operator_of(node)
         inputs = {name: self[name] for name in node.inputs if name}
         token = origin.set(node.name)
         try:
@@ -101,7 +107,7 @@ class Tracer:
             if isinstance(value, Initializer):
                 options[key] = initializer_tensor(f"\0{key} of {node.outputs}", value)
         if "call" in operator.keywords:
-            options["call"] = self[CALL_COUNTER]
+            options["call"] = _call_of(node, self[CALL_COUNTER])
         if operator.measure:
             # Exporters repeat a node for each use of a mask, and one round trip serves them all.
             name = MEASURED + repr((node.operator, node.inputs, node.attributes))
@@ -127,6 +133,12 @@ class Tracer:
             self.trace(inner)
         with blaming(node):
             self.values.update(bind_outputs(node, tuple(self[name] for name in branch.outputs)))
+
+
+def _call_of(node: Node, call: Traced) -> Tensor:
+    """Give each node random bits of its own."""
+    assert isinstance(call, Tensor)
+    return call ^ constant([0, zlib.crc32(ascii(node.outputs).encode())], call.dtype)
 
 
 def _sources(tensor: Tensor, inputs: dict[str, Traced]) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ import pytest
 
 import onnx2gpu
 from tests.oracle import Example, node, normal
+from tests.text_models import integer, parse
 
 COUNT = 100_000
 NOISE = 5 / math.sqrt(COUNT)
@@ -58,3 +59,28 @@ def test_a_seed_repeats_a_sequence_and_no_seed_does_not(operator):
     np.testing.assert_array_equal(first[:, 0], second[:, 0])
     others = np.concatenate([first.reshape(-1, COUNT), second[:, 1:].reshape(-1, COUNT)])
     np.testing.assert_allclose(np.corrcoef(others), np.eye(len(others)), atol=2 * NOISE)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "start = Cast <to = 7> (r) end = Add (start, one) y = Slice (x, start, end)",
+        "n = Cast <to = 7> (r) wide = Expand (one, n) count = Size (wide) y = Gather (x, count)",
+        """low = Less (r, middle)
+        y = If (low) <then_branch = a () => (float[?] u) { u = Neg (x) },
+                      else_branch = b () => (float[?] v) { v = Identity (x) }>""",
+    ],
+    ids=["slice", "shape", "branch"],
+)
+def test_a_seeded_number_that_the_host_needs_changes_with_each_call(use):
+    text = f"""main (float[8] x) => (float[?] y, float[1] r, float[8] noise) {{
+        r = RandomUniform <shape = [1], high = 8.0, seed = 1.0> ()
+        {use}
+        noise = RandomNormalLike (x)
+    }}"""
+    session = onnx2gpu.Session(parse(text, one=integer([1]), middle=np.float32(4)))
+    x = np.arange(1, 9, dtype=np.float32)
+    ys, draws, noises = zip(*(session.run(None, {"x": x}) for _ in range(20)), strict=True)
+    assert len({r.item() for r in draws}) == len({noise[0] for noise in noises}) == 20
+    for y, (r,) in zip(ys, draws, strict=True):
+        assert y.flat[0] == ((-1 if r < 4 else 1) if "If" in use else x[int(r)])

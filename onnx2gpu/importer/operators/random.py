@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2gpu.graph.dtypes import FLOAT32, UINT32, DType, is_float
-from onnx2gpu.graph.movement import iota, reshape, squeeze, take, unsqueeze
+from onnx2gpu.graph.movement import iota, narrow, reshape, squeeze, unsqueeze
 from onnx2gpu.graph.reduction import arg_extreme
 from onnx2gpu.graph.sizes import Size, product
 from onnx2gpu.graph.tensor import Tensor, apply, cast, constant, dimensions
@@ -18,19 +18,14 @@ from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
 
 _FRACTION_BITS = 23
-_FRESH_SEEDS = 16
 _STREAM_STEP = 0x9E3779B9
 
 
 def uniform(shape: Sequence[Size], seed: float | None, call: Tensor, stream: int = 0) -> Tensor:
     """Float32 numbers strictly between 0 and 1. Streams are independent of one another."""
-    if seed is None:
-        # Read from a table, as a literal would make a new shader every time.
-        seeds = np.random.default_rng().integers(1 << 32, size=_FRESH_SEEDS, dtype=UINT32)
-        start = take(constant(seeds), call % _FRESH_SEEDS, 0)
-    else:
-        start = constant(np.float32(seed).view(UINT32))
-    key = _mix(_mix(start + (stream + 1) * _STREAM_STEP % (1 << 32)) + call)
+    number, fresh_seed = (reshape(narrow(call, 0, word, 1), ()) for word in range(2))
+    start = fresh_seed if seed is None else constant(np.float32(seed).view(UINT32))
+    key = _mix(_mix(start + (stream + 1) * _STREAM_STEP % (1 << 32)) + number)
     shape = dimensions(shape)
     positions = reshape(iota(product(shape), UINT32), shape)
     bits = _mix(_mix(positions + key) ^ _mix(key + _STREAM_STEP))

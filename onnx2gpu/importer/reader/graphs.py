@@ -282,6 +282,8 @@ def _native_lack(proto: NodeProto, node: Node, schema: Schema | None) -> str | N
     for attribute in proto.attribute:
         if schema and attribute.name in _ELEMENT_TYPE_ATTRIBUTES and attribute.i:
             element_type(attribute.i, described(proto))
+    if node.operator in registry.CONTROL_OPERATORS:
+        return None if schema else node.operator
     operator = registry.lookup(node.operator, node.opset)
     if operator is None:
         return node.operator

@@ -6,11 +6,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from onnx2gpu.execution.control.sequences import element, stack, with_axis_moved
+from onnx2gpu.execution.values import Data, Runner, SharedList, Value
 from onnx2gpu.graph.movement import normal_axis
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.importer.operators.sequences import element, stack, with_axis_moved
-from onnx2gpu.importer.registry import operator
-from onnx2gpu.importer.values import Data, Runner, SharedList, Value
 from onnx2gpu.model import Body, Initializer, Node
 from onnx2gpu_runtime.errors import ModelError
 
@@ -21,7 +20,6 @@ _GATHER_OPSET = 13
 _slicing_bodies = WeakKeyDictionary[Body, Body]()
 
 
-@operator("If", place="control")
 def branch(
     runner: Runner, condition: Value, *, then_branch: Body, else_branch: Body
 ) -> tuple[Value, ...]:
@@ -29,7 +27,6 @@ def branch(
     return tuple(runner.function(then_branch if _number(runner, condition) else else_branch)(()))
 
 
-@operator("Loop", place="control")
 def loop(
     runner: Runner,
     trip_count: Value = None,
@@ -50,7 +47,6 @@ def loop(
     return *state[1:], *(_stacked(runner, parts, empty) for parts, empty in empties)
 
 
-@operator("Scan", since=9, place="control")
 def scan(
     runner: Runner,
     *operands: Value,
@@ -82,7 +78,6 @@ def scan(
     return *state, *outputs
 
 
-@operator("Scan", place="control")
 def scan_batches(
     runner: Runner,
     sequence_lens: Value,

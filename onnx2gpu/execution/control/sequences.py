@@ -1,64 +1,36 @@
-"""Sequences and optionals. The host keeps the lists, and their tensors stay where they are.
+"""Sequences. The host keeps the lists, and their tensors stay where they are.
 
 No plan looks inside a sequence, so none depends on how long it is.
 """
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import TypeVar
 
 import numpy as np
 
-from onnx2gpu.graph.dtypes import BOOL
+from onnx2gpu.execution.values import Data, Runner, SharedList, Value
 from onnx2gpu.graph.movement import normal_axis
-from onnx2gpu.graph.tensor import Tensor, constant
-from onnx2gpu.importer.registry import operator
-from onnx2gpu.importer.values import Data, Runner, SharedList, Value
 from onnx2gpu_runtime.errors import InputError, ModelError
 from onnx2gpu_runtime.plan import Array
 
-T = TypeVar("T")
 
-
-@operator("Optional")
-def optional(value: T | None = None, *, type: str = "") -> T | None:
-    return value
-
-
-@operator("OptionalHasElement")
-def has_element(value: object = None) -> Tensor:
-    return constant(value is not None, BOOL)
-
-
-@operator("OptionalGetElement")
-def get_element(value: T | None) -> T:
-    if value is None:
-        raise ModelError("the optional is empty")
-    return value
-
-
-@operator("SequenceEmpty", place="control")
 def empty(runner: Runner, *, dtype: int = 1) -> SharedList:
     return SharedList([])
 
 
-@operator("SequenceConstruct", place="control")
 def construct(runner: Runner, *tensors: Value) -> SharedList:
     return SharedList([runner.data(x) for x in tensors])
 
 
-@operator("SequenceLength", place="control")
 def length_of(runner: Runner, sequence: Value) -> Array:
     return np.array(len(_items(sequence)), np.int64)
 
 
-@operator("SequenceAt", place="control")
 def item_at(runner: Runner, sequence: Value, position: Value) -> Data:
     items = _items(sequence)
     return runner.data(items[_position(runner, position, items, last=len(items) - 1)])
 
 
-@operator("SequenceInsert", place="control")
 def insert(runner: Runner, sequence: Value, tensor: Value, position: Value = None) -> SharedList:
     items, item = _items(sequence), runner.data(tensor)
     index = _position(runner, position, items, last=len(items))
@@ -69,14 +41,12 @@ def insert(runner: Runner, sequence: Value, tensor: Value, position: Value = Non
     return SharedList(result)
 
 
-@operator("SequenceErase", place="control")
 def erase(runner: Runner, sequence: Value, position: Value = None) -> SharedList:
     result = list(_items(sequence))
     del result[_position(runner, position, result, last=len(result) - 1)]
     return SharedList(result)
 
 
-@operator("SplitToSequence", place="control")
 def split_to_sequence(
     runner: Runner, tensor: Value, split: Value = None, *, axis: int = 0, keepdims: int = 1
 ) -> SharedList:
@@ -96,7 +66,6 @@ def split_to_sequence(
     return SharedList([runner.data(runner.compute("Slice", x, *rows)) for rows in operands])
 
 
-@operator("ConcatFromSequence", place="control")
 def concat_from_sequence(runner: Runner, sequence: Value, *, axis: int, new_axis: int = 0) -> Data:
     parts = [runner.data(item) for item in _items(sequence)]
     if not parts:

@@ -1,0 +1,31 @@
+"""The operators that the host directs: those that run bodies, and those that keep sequences.
+
+Each is a function like the importer's, but takes a `values.Runner` first, and values as they are.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from onnx2gpu.execution.control import flow, sequences
+from onnx2gpu.model import Node
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "If": flow.branch,
+    "Loop": flow.loop,
+    "Scan": flow.scan,
+    "ConcatFromSequence": sequences.concat_from_sequence,
+    "SequenceAt": sequences.item_at,
+    "SequenceConstruct": sequences.construct,
+    "SequenceEmpty": sequences.empty,
+    "SequenceErase": sequences.erase,
+    "SequenceInsert": sequences.insert,
+    "SequenceLength": sequences.length_of,
+    "SplitToSequence": sequences.split_to_sequence,
+}
+_FIRST_SCAN_WITHOUT_BATCHES = 9
+
+
+def function_of(node: Node) -> Callable[..., Any]:
+    if node.operator == "Scan" and node.opset < _FIRST_SCAN_WITHOUT_BATCHES:
+        return flow.scan_batches
+    return FUNCTIONS[node.operator]
