@@ -34,8 +34,8 @@ def main(model: str = "", feed: str = "", out: str = "", tune: str = "") -> None
         import numpy as np
 
         from onnx2gpu import Session
-        from onnx2gpu_runtime.device import open_device
-        from onnx2gpu_runtime.program import Program
+        from onnx2gpu_runtime.devices.device import open_device
+        from onnx2gpu_runtime.running.program import Program
     with _timed("device_s"):
         open_device()
     if model:

@@ -25,7 +25,7 @@ from benchmarks.measuring import Array, processes
 from models import zoo_graphs
 from onnx2gpu.execution import tuning
 from onnx2gpu.planner.kernels import patch_costs, reduce_costs, tile_costs, window_costs
-from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.devices.device import open_device
 
 TYPICAL_RANK = 30
 """Candidates are drawn mostly from this many that the present rates put first."""

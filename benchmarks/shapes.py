@@ -27,7 +27,7 @@ from benchmarks import measuring, subjects
 from benchmarks.measuring import Array, Feed, Row, Table, relative_error, seconds_of, warm_seconds
 from models import real_models
 from onnx2gpu.model import Precision
-from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.devices.device import open_device
 
 Shape = tuple[int, int]
 """A batch and a length."""

@@ -14,7 +14,7 @@ import onnx2gpu
 from benchmarks import measuring
 from benchmarks.measuring import Feed, relative_error, seconds_of
 from models import real_models
-from onnx2gpu_runtime.commands import Stream
+from onnx2gpu_runtime.vulkan.commands import Stream
 
 WARM_UP = 3
 

@@ -15,13 +15,13 @@ from onnx2gpu.execution.values import Value
 from onnx2gpu.model import Dimension, Metadata, Model, Port, Precision
 from onnx2gpu.model.binfile import model_bytes
 from onnx2gpu.planner.options import Options
-from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.errors import Error, InputError, ModelError
+from onnx2gpu_runtime.memory.arrays import DeviceArray
 from onnx2gpu_runtime.plan import Array
 
 if TYPE_CHECKING:
     from onnx2gpu.execution.executor import Executor
-    from onnx2gpu_runtime.discovery import DeviceInfo
+    from onnx2gpu_runtime.devices.discovery import DeviceInfo
 
 logger = logging.getLogger("onnx2gpu")
 
@@ -239,7 +239,7 @@ class Session:
     def _open(self, index: int | None, precision: Precision | None, tune: bool) -> "Executor":
         # These need a Vulkan loader, and converting a model must not.
         from onnx2gpu.execution.executor import Executor
-        from onnx2gpu_runtime.device import open_device
+        from onnx2gpu_runtime.devices.device import open_device
 
         model = self._model  # Before the check, as another thread may be closing the session.
         self._check_open()

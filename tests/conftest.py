@@ -2,8 +2,8 @@ import pytest
 
 pytest.register_assert_rewrite("tests.oracle")
 
-from onnx2gpu_runtime.device import open_device  # noqa: E402
-from onnx2gpu_runtime.memory import Place  # noqa: E402
+from onnx2gpu_runtime.devices.device import open_device  # noqa: E402
+from onnx2gpu_runtime.memory.allocator import MemoryUsage  # noqa: E402
 from tests.oracle import CONFIGURATIONS  # noqa: E402
 
 
@@ -24,7 +24,7 @@ def precision(request, monkeypatch):
 @pytest.fixture
 def own_device(monkeypatch):
     """A logical device that no other test has used, which new Sessions open on."""
-    monkeypatch.setattr("onnx2gpu_runtime.device._open", {})
+    monkeypatch.setattr("onnx2gpu_runtime.devices.device._open", {})
     return open_device()
 
 
@@ -34,5 +34,5 @@ def either_device(request, own_device):
     if request.param == "staged":
         allocator = own_device.allocator
         allocator.maps_uploads = own_device.imports_pages = False
-        allocator._types[Place.UPLOAD] = allocator._types[Place.DEVICE]
+        allocator._types[MemoryUsage.UPLOAD] = allocator._types[MemoryUsage.DEVICE]
     return own_device

@@ -22,7 +22,7 @@ from onnx import ValueInfoProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import onnx2gpu
-from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.devices.device import open_device
 
 OPSET = 22
 IN_PARTS = 2e-5

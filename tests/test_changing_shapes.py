@@ -6,9 +6,9 @@ import itertools
 import pytest
 
 from onnx2gpu.execution import segment, segment_cache
-from onnx2gpu_runtime import workspace
-from onnx2gpu_runtime.device import open_device
-from onnx2gpu_runtime.pipelines import Pipelines
+from onnx2gpu_runtime.devices.device import open_device
+from onnx2gpu_runtime.running import workspace
+from onnx2gpu_runtime.vulkan.pipelines import Pipelines
 from tests.oracle import configurations, onnx_runtime
 from tests.text_models import assert_same, compare, floats, integer, parse, segments
 

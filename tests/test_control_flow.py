@@ -8,9 +8,9 @@ import pytest
 import onnx2gpu
 from onnx2gpu.execution import control
 from onnx2gpu.importer.registry import CONTROL_OPERATORS
-from onnx2gpu_runtime.arrays import DeviceArray
+from onnx2gpu_runtime.memory.arrays import DeviceArray
 from onnx2gpu_runtime.plan import Role
-from onnx2gpu_runtime.workspace import Workspace
+from onnx2gpu_runtime.running.workspace import Workspace
 from tests.oracle import configurations
 from tests.text_models import compare, floats, integer, parse, segments
 

@@ -10,9 +10,11 @@ from contextlib import suppress
 import pytest
 
 import onnx2gpu
-from onnx2gpu_runtime import cache, commands, context, descriptors, memory, pipelines
-from onnx2gpu_runtime import device as device_module
-from onnx2gpu_runtime.vk import lib
+from onnx2gpu_runtime import cache
+from onnx2gpu_runtime.devices import device as device_module
+from onnx2gpu_runtime.memory import allocator
+from onnx2gpu_runtime.vulkan import commands, context, descriptors, pipelines
+from onnx2gpu_runtime.vulkan.vk import lib
 from tests.layer import LENT_ROWS, check_call, open_layer
 from tests.processes import python
 
@@ -84,7 +86,7 @@ def test_a_cache_that_takes_nothing(cache_folder, monkeypatch, module, function,
 def test_a_cache_with_no_room_keeps_one_entry_a_shelf(cache_folder, monkeypatch):
     monkeypatch.setattr(cache, "KIND_BYTES", 0)
     monkeypatch.setattr(cache, "_path", lambda _, key: cache_folder / "a" / "b" / str(hash(key)))
-    monkeypatch.setattr(pipelines.host, "CORES", 1)
+    monkeypatch.setattr(pipelines.threads, "CORES", 1)
     run_as_a_new_process_would(monkeypatch)
     assert len(entries(cache_folder)) == 1
 
@@ -97,7 +99,7 @@ class FailingDriver:
     def __init__(self, patch, number, result):
         self._calls, self._number, self._result = itertools.count(), number, result
         self.has_failed = False
-        for module in commands, context, descriptors, memory, pipelines:
+        for module in commands, context, descriptors, allocator, pipelines:
             patch.setattr(module, "lib", self)
         patch.setattr(commands, "_queue_submit", self.vkQueueSubmit)
 

@@ -6,8 +6,8 @@ import pytest
 
 from onnx2gpu.execution.feeds import check_names, checked
 from onnx2gpu.model import Body, Model, Port
-from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.errors import InputError
+from onnx2gpu_runtime.memory.arrays import DeviceArray
 
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
 

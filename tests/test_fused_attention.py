@@ -7,7 +7,7 @@ import pytest
 
 import onnx2gpu
 from onnx2gpu.planner.job import Job
-from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.devices.device import open_device
 
 MODEL = """
 <ir_version: 10, opset_import: ["": 17]>

@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.kernels import patch_costs, prologue
-from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import Example, case, check, configurations, const, node, normal, table, uniform
 from tests.text_models import segments
 

@@ -14,10 +14,18 @@ FILES = {
     for path in folder.rglob("*.py")
 }
 PLAIN_DATA = [f"onnx2gpu_runtime.{name}" for name in ("capabilities", "errors", "plan")]
+RUNTIME_BASE = [*PLAIN_DATA, "onnx2gpu_runtime.cache", "onnx2gpu_runtime.threads"]
 BOTTOM = [*PLAIN_DATA, "onnx2gpu.files", "onnx2gpu.limits"]
 MIDDLE = ["onnx2gpu.graph", "onnx2gpu.importer", "onnx2gpu.model", "onnx2gpu.planner"]
 MAY_IMPORT = {
     "onnx2gpu_runtime": [],
+    "onnx2gpu_runtime.vulkan": RUNTIME_BASE,
+    "onnx2gpu_runtime.memory": [*RUNTIME_BASE, "onnx2gpu_runtime.vulkan"],
+    "onnx2gpu_runtime.devices": [
+        *RUNTIME_BASE,
+        "onnx2gpu_runtime.vulkan",
+        "onnx2gpu_runtime.memory",
+    ],
     "onnx2gpu.files": PLAIN_DATA,
     "onnx2gpu.limits": PLAIN_DATA,
     "onnx2gpu.model": BOTTOM,

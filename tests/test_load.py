@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnx2gpu_runtime import commands, vk
+from onnx2gpu_runtime.vulkan import commands, vk
 from tests.layer import LENT_ROWS, check_call, expected, feed, open_layer
 
 THREADS = 8

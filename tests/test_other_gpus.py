@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import onnx2gpu
-from onnx2gpu_runtime import commands, pacing
 from onnx2gpu_runtime.capabilities import Capabilities, MatrixUnit
-from onnx2gpu_runtime.device import open_device
-from onnx2gpu_runtime.memory import Allocator, Place
-from onnx2gpu_runtime.vk import lib
+from onnx2gpu_runtime.devices.device import open_device
+from onnx2gpu_runtime.memory.allocator import Allocator, MemoryUsage
+from onnx2gpu_runtime.running import pacing
+from onnx2gpu_runtime.vulkan import commands
+from onnx2gpu_runtime.vulkan.vk import lib
 from tests.layer import LENT_ROWS, check_call, expected, feed, open_layer
 from tests.oracle import check, configurations, const, node, normal
 from tests.processes import python
@@ -49,7 +50,12 @@ def test_only_coherent_memory_is_mapped(monkeypatch, types, chosen):
     monkeypatch.setattr(adapter, "memory", memory)
     monkeypatch.setattr(Allocator, "_create_buffer", lambda *_: (None, needs))
     allocator = Allocator(open_device().context)
-    assert tuple(allocator._types[p] for p in (Place.DEVICE, Place.UPLOAD, Place.HOST)) == chosen
+    assert (
+        tuple(
+            allocator._types[p] for p in (MemoryUsage.DEVICE, MemoryUsage.UPLOAD, MemoryUsage.HOST)
+        )
+        == chosen
+    )
     assert allocator.maps_uploads == (chosen[0] != chosen[1])
 
 
@@ -138,7 +144,7 @@ def test_without_access_qualifiers(monkeypatch):
 
 OTHER_SUBGROUPS = """
     import pytest
-    from onnx2gpu_runtime.device import open_device
+    from onnx2gpu_runtime.devices.device import open_device
 
     capabilities = open_device().capabilities
     assert capabilities.subgroup_size == {size} or not capabilities.software

@@ -21,7 +21,7 @@ from onnx2gpu.graph import convolution, cumulation
 from onnx2gpu.planner import conversions, engines, fusion, packing
 from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.kernels import patch_costs
-from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.devices.device import open_device
 from tests.plan_checker import check_every_plan
 from tests.random_graphs import RUNS
 from tests.random_operators import random_graph

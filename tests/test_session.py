@@ -13,8 +13,8 @@ import pytest
 from onnx.parser import parse_model
 
 import onnx2gpu
-from onnx2gpu_runtime.device import open_device
-from onnx2gpu_runtime.transfers import Transfers
+from onnx2gpu_runtime.devices.device import open_device
+from onnx2gpu_runtime.memory.transfers import Transfers
 from tests.text_models import segments
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21]>'
@@ -181,7 +181,7 @@ def test_pickle_outlives_the_file_and_needs_no_driver_until_it_runs(tmp_path):
     assert_equal(restored.run(["doubled"], {"x": X}), [2 * X])
     code = (
         "import pickle, sys; pickle.load(sys.stdin.buffer).get_inputs();"
-        "assert not {'onnx', 'onnx2gpu_runtime.vk'} & sys.modules.keys()"
+        "assert not {'onnx', 'onnx2gpu_runtime.vulkan.vk'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], input=data, check=True)
 

@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto
 
 import onnx2gpu
-from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import (
     booleans,
     case,

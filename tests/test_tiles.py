@@ -6,7 +6,7 @@ import pytest
 
 from onnx2gpu.planner.job import Job
 from onnx2gpu.planner.kernels.tiles import tiles
-from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import check, const, node, normal
 
 WANTED = {

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from onnx2gpu_runtime import software
+from onnx2gpu_runtime.vulkan import software
 
 ROOT = Path(__file__).parent.parent
 _LOG = pytest.StashKey()

@@ -5,8 +5,8 @@ from dataclasses import asdict
 import onnx2gpu
 from onnx2gpu.cli.output import print_json, print_table, progress
 from onnx2gpu.cli.text import amount_text
-from onnx2gpu_runtime import software
 from onnx2gpu_runtime.capabilities import Capabilities
+from onnx2gpu_runtime.vulkan import software
 
 
 def devices(install_software: bool, install_validation: bool, as_json: bool) -> None:

@@ -6,9 +6,9 @@ from onnx2gpu.execution.values import SharedList, Value
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.model import Body, Model
 from onnx2gpu.planner.options import Options
-from onnx2gpu_runtime.device import Device
+from onnx2gpu_runtime.devices.device import Device
 from onnx2gpu_runtime.plan import Array
-from onnx2gpu_runtime.workspace import Workspace
+from onnx2gpu_runtime.running.workspace import Workspace
 
 
 class Executor:

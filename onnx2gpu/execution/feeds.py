@@ -8,8 +8,8 @@ import numpy as np
 from onnx2gpu.limits import MAX_RANK
 from onnx2gpu.model import Dimension, Model, Port
 from onnx2gpu.model.elements import is_any_float, is_four_bit, widened
-from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.errors import InputError
+from onnx2gpu_runtime.memory.arrays import DeviceArray
 from onnx2gpu_runtime.plan import Array
 
 _MOST_IMAGE_CHANNELS = 4

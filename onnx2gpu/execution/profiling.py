@@ -15,7 +15,7 @@ from onnx2gpu.planner.packing import Storage
 from onnx2gpu_runtime.plan import Extents, Role
 
 if TYPE_CHECKING:
-    from onnx2gpu_runtime.workspace import Workspace
+    from onnx2gpu_runtime.running.workspace import Workspace
 
 _ACTIVATIONS = (Role.INPUT, Role.OUTPUT, Role.DEVICE_OUTPUT, Role.SCRATCH)
 _HOST, _DEVICE = 1, 2

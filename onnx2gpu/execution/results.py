@@ -13,13 +13,13 @@ from onnx2gpu.execution.values import Data, Value
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.model import Body
 from onnx2gpu.model.elements import is_four_bit
-from onnx2gpu_runtime.arrays import DeviceArray, Pages
 from onnx2gpu_runtime.errors import InputError
+from onnx2gpu_runtime.memory.arrays import DeviceArray, Pages, join
 from onnx2gpu_runtime.plan import Array, Extents
 
 if TYPE_CHECKING:
     from onnx2gpu.execution.executor import Executor
-    from onnx2gpu_runtime.workspace import Workspace
+    from onnx2gpu_runtime.running.workspace import Workspace
 
 
 class Request(NamedTuple):
@@ -68,7 +68,7 @@ def on_the_device(executor: "Executor", value: Value) -> Any:
     if value is None or isinstance(value, DeviceArray):
         return value
     array = _host_array(executor, value)
-    return executor.device.arrays.join([array], array.shape)
+    return join(executor.device.arrays, [array], array.shape)
 
 
 def _host_array(executor: "Executor", value: Any) -> Array:

@@ -16,10 +16,10 @@ from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Tensor
 from onnx2gpu.importer.tracer import CALL_COUNTER, bind_outputs, blaming, keywords, operator_of
 from onnx2gpu.limits import MAX_ELEMENTS, check_limit
 from onnx2gpu.model import Body, Node
-from onnx2gpu_runtime.arrays import DeviceArray
 from onnx2gpu_runtime.errors import InputError, ModelError, UnsupportedError
+from onnx2gpu_runtime.memory.arrays import DeviceArray, join
 from onnx2gpu_runtime.plan import Array, Extents, Reported, Status
-from onnx2gpu_runtime.workspace import Workspace
+from onnx2gpu_runtime.running.workspace import Workspace
 
 Launcher: TypeAlias = Callable[[Workspace, Segment, Extents, Sequence[Data]], Sequence[Data]]
 """Runs a segment's program on its inputs, for a call that wants more than new outputs."""
@@ -110,14 +110,14 @@ class Runner:
         array = self.array(value)
         if array.size <= MAX_SIZES:
             return array.view()  # A session copies views, so this never reaches a caller.
-        return self._segments.device.arrays.join([array], array.shape)
+        return join(self._segments.device.arrays, [array], array.shape)
 
     def join(self, parts: Sequence[Data], shape: tuple[int, ...]) -> Data:
         size = sum(part.size for part in parts)
         check_limit(size, MAX_ELEMENTS, f"a tensor of {list(shape)} elements")
         arrays = [part for part in parts if isinstance(part, np.ndarray)]
         if size and len(arrays) < len(parts):
-            return self._segments.device.arrays.join(parts, shape)
+            return join(self._segments.device.arrays, parts, shape)
         return np.concatenate([on_host(part) for part in parts], axis=None).reshape(shape)
 
     def _drop_dead(

@@ -17,7 +17,7 @@ from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.plan import Extents, Role
 
 if TYPE_CHECKING:
-    from onnx2gpu_runtime.program import Program
+    from onnx2gpu_runtime.running.program import Program
 
 MAX_SHAPES = 128
 """How many shapes a segment remembers its numbers for."""

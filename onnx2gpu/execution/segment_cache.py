@@ -21,10 +21,10 @@ from onnx2gpu.importer.registry import lookup
 from onnx2gpu.model import Body, Model, Node
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.packing import NeedsFloat32, nodes_with_unfit_weights
-from onnx2gpu_runtime.device import Device
-from onnx2gpu_runtime.program import Program
-from onnx2gpu_runtime.weights import Weights
-from onnx2gpu_runtime.workspace import Workspace
+from onnx2gpu_runtime.devices.device import Device
+from onnx2gpu_runtime.running.program import Program
+from onnx2gpu_runtime.running.weights import Weights
+from onnx2gpu_runtime.running.workspace import Workspace
 
 logger = logging.getLogger("onnx2gpu")
 

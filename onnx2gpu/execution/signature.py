@@ -12,7 +12,7 @@ from onnx2gpu.graph.host import KnownInput
 from onnx2gpu.graph.sizes import Scope, Size, hint, product, require
 from onnx2gpu.graph.tensor import Constant, Input, Tensor, constant
 from onnx2gpu.importer.tracer import Opaque, Traced
-from onnx2gpu_runtime.arrays import DeviceArray
+from onnx2gpu_runtime.memory.arrays import DeviceArray
 from onnx2gpu_runtime.plan import Array
 
 ARRAYS = np.ndarray, DeviceArray

@@ -10,10 +10,10 @@ from onnx2gpu.execution.segment import Prepared
 from onnx2gpu.planner.kernel import Choice
 from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime import cache
-from onnx2gpu_runtime.device import Device
-from onnx2gpu_runtime.program import Program
-from onnx2gpu_runtime.weights import Weights
-from onnx2gpu_runtime.workspace import Workspace
+from onnx2gpu_runtime.devices.device import Device
+from onnx2gpu_runtime.running.program import Program
+from onnx2gpu_runtime.running.weights import Weights
+from onnx2gpu_runtime.running.workspace import Workspace
 
 logger = logging.getLogger("onnx2gpu")
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.model import Body
-from onnx2gpu_runtime.arrays import DeviceArray
+from onnx2gpu_runtime.memory.arrays import DeviceArray
 from onnx2gpu_runtime.plan import Array
 
 Data: TypeAlias = Array | DeviceArray

@@ -5,7 +5,7 @@ import pytest
 
 from onnx2gpu.graph.recurrence import Recurrence
 from onnx2gpu.planner.job import Job
-from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import (
     case,
     check,

@@ -1,6 +1,6 @@
 import pytest
 
-from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.devices.device import open_device
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from onnx2gpu_runtime.plan import (
     Shader,
     Weight,
 )
-from onnx2gpu_runtime.program import Program
-from onnx2gpu_runtime.weights import Weights
+from onnx2gpu_runtime.running.program import Program
+from onnx2gpu_runtime.running.weights import Weights
 
 FLOAT = np.dtype(np.float32)
 INT = np.dtype(np.int32)

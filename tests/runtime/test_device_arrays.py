@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from onnx2gpu_runtime import array_pool
 from onnx2gpu_runtime.errors import InputError
+from onnx2gpu_runtime.memory import array_pool
 from onnx2gpu_runtime.plan import Role
-from onnx2gpu_runtime.workspace import Workspace
+from onnx2gpu_runtime.running.workspace import Workspace
 from tests.runtime.plans import chain, extents, program, ramp, run
 
 

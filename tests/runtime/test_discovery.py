@@ -3,16 +3,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from onnx2gpu_runtime import discovery, quirks, survey
 from onnx2gpu_runtime.capabilities import Capabilities, MatrixUnit
-from onnx2gpu_runtime.device import open_device
+from onnx2gpu_runtime.devices import discovery, quirks, survey
+from onnx2gpu_runtime.devices.device import open_device
 from onnx2gpu_runtime.errors import DeviceError
-from onnx2gpu_runtime.vk import lib
+from onnx2gpu_runtime.vulkan.vk import lib
 from tests.processes import python
 
 PRELUDE = """
-from onnx2gpu_runtime.device import open_device
-from onnx2gpu_runtime.workspace import Workspace
+from onnx2gpu_runtime.devices.device import open_device
+from onnx2gpu_runtime.running.workspace import Workspace
 from tests.runtime.plans import chain, program, ramp, run
 """
 
@@ -43,7 +43,8 @@ def test_a_wrong_index_lists_the_choices(index):
 
 def test_no_driver_says_what_to_install(tmp_path):
     script = """
-        from onnx2gpu_runtime import discovery, errors
+        from onnx2gpu_runtime.devices import discovery
+        from onnx2gpu_runtime import errors
         try:
             discovery.devices()
         except errors.DeviceError as error:
@@ -55,10 +56,12 @@ def test_no_driver_says_what_to_install(tmp_path):
 def test_no_loader_says_what_to_install(tmp_path):
     script = """
         import sys
-        from onnx2gpu_runtime import arrays, cache, errors, loader, plan, software
+        from onnx2gpu_runtime.memory import arrays
+        from onnx2gpu_runtime import cache, errors, plan
+        from onnx2gpu_runtime.vulkan import loader, software
         loader._LIBRARIES[sys.platform] = []
         try:
-            from onnx2gpu_runtime import discovery
+            from onnx2gpu_runtime.devices import discovery
         except errors.DeviceError as error:
             print(error)
     """

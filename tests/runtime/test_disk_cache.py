@@ -2,7 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from onnx2gpu_runtime import cache, compiler
+from onnx2gpu_runtime import cache
+from onnx2gpu_runtime.vulkan import compiler
 from tests.runtime.plans import COPY
 
 

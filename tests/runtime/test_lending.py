@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from onnx2gpu_runtime import host, lending
-from onnx2gpu_runtime.arrays import Pages
+from onnx2gpu_runtime import threads
 from onnx2gpu_runtime.errors import DeviceError
+from onnx2gpu_runtime.memory.arrays import Pages
 from onnx2gpu_runtime.plan import Role
-from onnx2gpu_runtime.workspace import Workspace
+from onnx2gpu_runtime.running import lending
+from onnx2gpu_runtime.running.workspace import Workspace
 from tests.runtime import plans
 from tests.runtime.plans import COPY, chain, dispatch, extents, program, ramp, read, write
 
@@ -113,5 +114,5 @@ def test_one_output_is_lent_while_another_is_copied(own_device, workspace):
 def test_threads_copy_every_element(shape):
     for source in ramp(*shape), ramp(*shape)[..., ::-1]:
         target = np.zeros(shape, np.float32)
-        host.copy(target, source)
+        threads.copy(target, source)
         assert_array_equal(target, source)

@@ -5,13 +5,14 @@ import pytest
 from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
-from onnx2gpu_runtime import compiler, matrix_check
 from onnx2gpu_runtime.capabilities import Capabilities, MatrixUnit
+from onnx2gpu_runtime.devices import matrix_check
 from onnx2gpu_runtime.errors import Error
 from onnx2gpu_runtime.plan import Role, Shader, Weight
-from onnx2gpu_runtime.program import Program
-from onnx2gpu_runtime.weights import Weights
-from onnx2gpu_runtime.workspace import Workspace
+from onnx2gpu_runtime.running.program import Program
+from onnx2gpu_runtime.running.weights import Weights
+from onnx2gpu_runtime.running.workspace import Workspace
+from onnx2gpu_runtime.vulkan import compiler
 from tests.runtime import plans
 from tests.runtime.plans import COPY, FLOAT, chain, dispatch, program, ramp, read, run, write
 

@@ -6,8 +6,8 @@ from tests.validation import run_pytest
 
 HERE = Path(__file__).parent
 FAULTY = """
-from onnx2gpu_runtime.device import open_device
-from onnx2gpu_runtime.workspace import Workspace
+from onnx2gpu_runtime.devices.device import open_device
+from onnx2gpu_runtime.running.workspace import Workspace
 from tests.runtime.plans import chain, extents, program, ramp
 
 def test_faulty():

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from onnx2gpu_runtime import commands
-from onnx2gpu_runtime import workspace as workspace_module
 from onnx2gpu_runtime.errors import DeviceError, Error, InputError
 from onnx2gpu_runtime.plan import Binding, Buffer, Reported, Role
-from onnx2gpu_runtime.vk import lib
-from onnx2gpu_runtime.workspace import Workspace
+from onnx2gpu_runtime.running import workspace as workspace_module
+from onnx2gpu_runtime.running.workspace import Workspace
+from onnx2gpu_runtime.vulkan import commands
+from onnx2gpu_runtime.vulkan.vk import lib
 from tests.runtime import plans
 from tests.runtime.plans import COPY, chain, dispatch, extents, program, ramp, read, run, write
 

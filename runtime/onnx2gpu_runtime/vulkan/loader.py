@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..errors import DeviceError
 from . import software
-from .errors import DeviceError
 
 _LIBRARIES = {
     "win32": ["vulkan-1.dll"],

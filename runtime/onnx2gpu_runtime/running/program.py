@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from . import host
-from .descriptors import Descriptors
-from .device import Device
-from .errors import Error
-from .memory import Region
+from .. import threads
+from ..devices.device import Device
+from ..errors import Error
+from ..plan import Plan, Role, Weight
+from ..vulkan.buffers import Region
+from ..vulkan.descriptors import Descriptors
+from ..vulkan.pipelines import Pipeline
 from .pacing import Pacer
-from .pipelines import Pipeline
-from .plan import Plan, Role, Weight
 from .weights import Weights
 
 
@@ -59,10 +59,10 @@ class Program:
             index: buffer.weight for index, buffer in enumerate(plan.buffers) if buffer.weight
         }
         device.context.ensure_ready()
-        places: list[Region] = []
-        with host.meanwhile(lambda: places.extend(weights.place(list(needed.values()))), 1):
+        uploaded: list[Region] = []
+        with threads.meanwhile(lambda: uploaded.extend(weights.upload(list(needed.values()))), 1):
             pipelines = device.pipelines.get([dispatch.shader for dispatch in plan.dispatches])
-        regions = dict(zip(needed, places, strict=True))
+        regions = dict(zip(needed, uploaded, strict=True))
         self._resources: Resources | None = Resources(device, plan, pipelines, regions)
 
     @property

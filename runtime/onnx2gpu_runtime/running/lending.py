@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .array_pool import size_class
-from .device import Device
-from .errors import DeviceError
-from .host_pages import STEP_BYTES, import_pages
-from .memory import Region, aligned
-from .plan import Array
+from ..devices.device import Device
+from ..errors import DeviceError
+from ..memory.allocator import aligned
+from ..memory.array_pool import size_class
+from ..memory.host_pages import STEP_BYTES, import_pages
+from ..plan import Array
+from ..vulkan.buffers import Region
 from .program import Program
 
 SMALLEST_BYTES = 128 << 10

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .arrays import DeviceArray
-from .context import Context
-from .errors import InputError
-from .memory import Allocator, Place, Region, aligned
-from .plan import Array
+from ..plan import Array
+from ..vulkan.buffers import Region
+from ..vulkan.context import Context
+from .allocator import Allocator, MemoryUsage, aligned
 from .transfers import Transfers
 
 _SMALLEST_BYTES = 256
@@ -54,7 +53,7 @@ class ArrayPool:
                 return idle.pop()
         # Small slots share a block, as allocations are slow and limited in number.
         count = max(1, min(_SLAB_SLOTS, _SLAB_BYTES // nbytes))
-        block = self._allocator.allocate(count * nbytes, Place.DEVICE)
+        block = self._allocator.allocate(count * nbytes, MemoryUsage.DEVICE)
         self._transfers.poison(block)
         slots = [Slot(next(_serials), Region(block, i * nbytes), nbytes) for i in range(count)]
         for slot in slots[1:]:
@@ -76,24 +75,23 @@ class ArrayPool:
             self._idle_bytes = 0
             self._idle = {}
 
-    def join(self, parts: Sequence[Array | DeviceArray], shape: tuple[int, ...]) -> DeviceArray:
-        """A new array with the elements of all parts, end to end. They have one type."""
+    def concatenate(self, parts: Sequence[Array | tuple[Slot, int]]) -> Slot:
+        """A slot with all parts end to end. Each is an array, or a slot and its bytes in use."""
         self._context.ensure_ready()  # After a fork, the lock may never be released.
-        joined = DeviceArray(self, self.take(sum(x.nbytes for x in parts)), shape, parts[0].dtype)
-        block, offset = joined.slot.region
+        sizes = [part[1] if isinstance(part, tuple) else part.nbytes for part in parts]
+        slot = self.take(sum(sizes))
+        block, offset = slot.region
         copies = []
-        for part in parts:
-            if not isinstance(part, DeviceArray):
+        for part, nbytes in zip(parts, sizes, strict=True):
+            if not isinstance(part, tuple):
                 data = np.ascontiguousarray(part).reshape(-1).view(np.uint8)
                 self._transfers.write(Region(block, offset), data)
-            elif part.pool is not self:
-                raise InputError("an input is on another device: pass its numpy() instead")
-            elif part.nbytes:
-                copies.append((Region(block, offset), part.slot.region, part.nbytes))
-            offset += part.nbytes
+            elif nbytes:
+                copies.append((Region(block, offset), part[0].region, nbytes))
+            offset += nbytes
         if copies:
             self._transfers.copy(copies)
-        return joined
+        return slot
 
     def read(self, slot: Slot, data: Array) -> None:
         self._transfers.read(slot.region, data)

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from time import perf_counter
 
 from . import vk
+from .buffers import Region
 from .context import Context
-from .memory import Region
 from .vk import NULL, CData, ffi, lib
 
 _POLL_SECONDS = 0.005

@@ -7,14 +7,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ..errors import DeviceError
+from ..plan import Array
+from ..vulkan.commands import BETWEEN_SHADERS, Stream
+from ..vulkan.context import Context
+from ..vulkan.vk import ffi, lib
 from . import pacing
-from .commands import BETWEEN_SHADERS, Stream
-from .context import Context
-from .errors import DeviceError
 from .launch import Launch
 from .pacing import Step
-from .plan import Array
-from .vk import ffi, lib
 
 _TIMESTAMPS_PER_SUBMISSION = 4096
 _WARM_UP_SECONDS = 0.4

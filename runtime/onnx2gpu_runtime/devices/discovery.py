@@ -6,11 +6,12 @@ import threading
 from dataclasses import dataclass
 from typing import Literal
 
-from . import loader, survey, vk
-from .adapter import API_VERSION, MINIMUM, Adapter
-from .capabilities import Capabilities
-from .errors import DeviceError
-from .vk import NULL, ffi, lib
+from ..capabilities import Capabilities
+from ..errors import DeviceError
+from ..vulkan import loader, vk
+from ..vulkan.adapter import API_VERSION, MINIMUM, Adapter
+from ..vulkan.vk import NULL, ffi, lib
+from . import survey
 
 Kind = Literal["discrete", "integrated", "virtual", "software"]
 

@@ -1,11 +1,11 @@
 """Turns what a device reports into the record that planning reads."""
 
+from ..capabilities import Capabilities, MatrixUnit
+from ..plan import GRANULE
+from ..threads import CORES
+from ..vulkan.adapter import Adapter
+from ..vulkan.vk import lib
 from . import quirks
-from .adapter import Adapter
-from .capabilities import Capabilities, MatrixUnit
-from .host import CORES
-from .plan import GRANULE
-from .vk import lib
 
 _BFLOAT16_COMPONENT = 1000141000
 _CACHE_LINE = 128

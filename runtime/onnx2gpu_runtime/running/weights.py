@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from . import host
-from .device import Device
-from .memory import Place, Region, aligned
-from .plan import Weight
+from .. import threads
+from ..devices.device import Device
+from ..memory.allocator import MemoryUsage, aligned
+from ..plan import Weight
+from ..vulkan.buffers import Region
 
 _SMALLEST_BLOCK_BYTES = 64 << 10
 _LARGEST_BLOCK_BYTES = 256 << 20
 """Only a weight that is larger by itself gets a larger block."""
-_PACKING_THREADS = min(host.CORES, 4)
+_PACKING_THREADS = min(threads.CORES, 4)
 """Each holds one packed weight at a time, which bounds the host's memory."""
 
 
@@ -28,13 +29,13 @@ class Weights:
         self.nbytes = 0
         """The sum of the uploaded weights' sizes."""
 
-    def place(self, weights: Sequence[Weight]) -> list[Region]:
+    def upload(self, weights: Sequence[Weight]) -> list[Region]:
         """Where each weight lies, after uploading those that are new."""
         self._device.context.ensure_ready()
         with self._lock:
             new = list({w.key: w for w in weights if w.key not in self._regions}.values())
             regions, free = self._reserve(new)
-            host.in_parallel(self._upload, zip(new, regions, strict=True), _PACKING_THREADS)
+            threads.in_parallel(self._write, zip(new, regions, strict=True), _PACKING_THREADS)
             # Only now, so that a failure leaves nothing half-written behind.
             self._regions.update(zip((weight.key for weight in new), regions, strict=True))
             self._free = free
@@ -51,12 +52,12 @@ class Weights:
         for index, size in enumerate(sizes):
             if free is None or free.offset + size > free.block.nbytes:
                 nbytes = max(_SMALLEST_BLOCK_BYTES, _block_bytes(sizes[index:]))
-                free = Region(self._device.allocator.allocate(nbytes, Place.UPLOAD), 0)
+                free = Region(self._device.allocator.allocate(nbytes, MemoryUsage.UPLOAD), 0)
             regions.append(free)
             free = Region(free.block, free.offset + size)
         return regions, free
 
-    def _upload(self, job: tuple[Weight, Region]) -> None:
+    def _write(self, job: tuple[Weight, Region]) -> None:
         weight, region = job
         data = weight.pack().reshape(-1).view(np.uint8)
         assert len(data) <= weight.nbytes, f"the weight {weight.key!r} outgrew its stated size"

@@ -2,12 +2,13 @@
 
 import math
 import mmap
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from .errors import InputError
-from .plan import Array
+from ..errors import InputError
+from ..plan import Array
 
 if TYPE_CHECKING:
     from .array_pool import ArrayPool, Slot
@@ -57,3 +58,13 @@ class DeviceArray:
 
     def __del__(self) -> None:
         self.pool.give_back(self.slot)
+
+
+def join(
+    pool: "ArrayPool", parts: Sequence[Array | DeviceArray], shape: tuple[int, ...]
+) -> DeviceArray:
+    """A new array with the elements of all parts, end to end. They have one type."""
+    if any(isinstance(part, DeviceArray) and part.pool is not pool for part in parts):
+        raise InputError("an input is on another device: pass its numpy() instead")
+    sources = [(x.slot, x.nbytes) if isinstance(x, DeviceArray) else x for x in parts]
+    return DeviceArray(pool, pool.concatenate(sources), shape, parts[0].dtype)

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from .adapter import Adapter
-from .capabilities import Capabilities
-from .vk import lib
+from ..capabilities import Capabilities
+from ..vulkan.adapter import Adapter
+from ..vulkan.vk import lib
 
 AMD = 0x1002
 INTEL = 0x8086

@@ -5,14 +5,20 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..errors import InputError
+from ..plan import MAX_CONSTANTS, Array, Extents, Role, Status
+from ..vulkan.buffers import Block, Region
+from ..vulkan.commands import (
+    BETWEEN_SHADERS,
+    COPIES_TO_SHADERS,
+    SHADERS_TO_COPIES,
+    Commands,
+    Stream,
+)
+from ..vulkan.vk import NULL, lib
 from .areas import Area, Arrangement
-from .commands import BETWEEN_SHADERS, COPIES_TO_SHADERS, SHADERS_TO_COPIES, Commands, Stream
-from .errors import InputError
-from .memory import Block, Region
 from .pacing import Step
-from .plan import MAX_CONSTANTS, Array, Extents, Role, Status
 from .program import Program
-from .vk import NULL, lib
 
 _PACKERS = [struct.Struct(f"{count}i").pack for count in range(MAX_CONSTANTS + 1)]
 

@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 
+from ..errors import DeviceError
 from . import vk
 from .adapter import Adapter
-from .errors import DeviceError
 from .vk import NULL, CData, ffi, lib
 
 FORKED = (

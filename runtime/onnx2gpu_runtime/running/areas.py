@@ -5,9 +5,10 @@ from enum import Enum, auto
 
 import numpy as np
 
-from .device import Device
-from .memory import Block, Place, aligned
-from .plan import GRANULE, Array, Extents, Role
+from ..devices.device import Device
+from ..memory.allocator import MemoryUsage, aligned
+from ..plan import GRANULE, Array, Extents, Role
+from ..vulkan.buffers import Block
 from .program import Program
 
 DIRECT_OUTPUT_BYTES = 64 << 10
@@ -28,14 +29,14 @@ class Area(Enum):
     STATUS = auto()
 
 
-_PLACES = {
-    Area.SCRATCH: Place.DEVICE,
-    Area.INPUTS: Place.UPLOAD,
-    Area.STAGING: Place.HOST,
-    Area.OUTPUTS: Place.DEVICE,
-    Area.READBACK: Place.HOST,
-    Area.COUNTERS: Place.DEVICE,
-    Area.STATUS: Place.HOST,
+_USAGES = {
+    Area.SCRATCH: MemoryUsage.DEVICE,
+    Area.INPUTS: MemoryUsage.UPLOAD,
+    Area.STAGING: MemoryUsage.HOST,
+    Area.OUTPUTS: MemoryUsage.DEVICE,
+    Area.READBACK: MemoryUsage.HOST,
+    Area.COUNTERS: MemoryUsage.DEVICE,
+    Area.STATUS: MemoryUsage.HOST,
 }
 
 
@@ -106,7 +107,7 @@ class Areas:
             self.blocks.pop(area, None)  # First, so that both need not fit at once.
             ample = min(int(present * _GROWTH), allocator.largest_block - _BLOCK_STEP_BYTES)
             block = allocator.allocate(
-                aligned(max(needed, ample), _BLOCK_STEP_BYTES), _PLACES[area]
+                aligned(max(needed, ample), _BLOCK_STEP_BYTES), _USAGES[area]
             )
             if area in (Area.COUNTERS, Area.STATUS):
                 transfers.fill(block, 0)

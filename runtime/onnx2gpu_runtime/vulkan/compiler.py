@@ -6,8 +6,8 @@ import importlib.util
 import re
 from pathlib import Path
 
-from . import cache
-from .errors import Error
+from .. import cache
+from ..errors import Error
 
 _COMPUTE_STAGE = 6
 _Sink = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)

@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..errors import DeviceError
 from . import loader
-from .errors import DeviceError
 
 CData = Any
 """A cffi pointer, array, structure or handle."""

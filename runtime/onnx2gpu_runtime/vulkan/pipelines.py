@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from . import cache, compiler, host, vk
+from .. import cache, threads
+from ..plan import MAX_CONSTANTS, Shader
+from . import compiler, vk
 from .context import Context
-from .plan import MAX_CONSTANTS, Shader
 from .vk import NULL, ffi, lib
 
 _KEPT = 1024
@@ -58,7 +59,7 @@ class Pipelines:
                 self._layouts[count] = self._create_layout(count)
             # The longest take longest, so they must not come last.
             missing.sort(key=lambda shader: -len(shader.source))
-            pipelines = host.in_parallel(self._build, missing, host.CORES)
+            pipelines = threads.in_parallel(self._build, missing, threads.CORES)
             found.update(zip(missing, pipelines, strict=True))
             self.built += len(missing)
 

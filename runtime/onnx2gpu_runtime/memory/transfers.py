@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from . import host
-from .commands import Stream
-from .context import Context
-from .memory import Allocator, Block, Place, Region
-from .plan import Array
-from .vk import lib
+from .. import threads
+from ..plan import Array
+from ..vulkan.buffers import Block, Region
+from ..vulkan.commands import Stream
+from ..vulkan.context import Context
+from ..vulkan.vk import lib
+from .allocator import Allocator, MemoryUsage
 
 _STAGING_BYTES = 4 << 20
 
@@ -42,7 +43,7 @@ class Transfers:
                 with self._stream.once() as commands:
                     there = Region(source.block, source.offset + start)
                     commands.copy(Region(staging, 0), there, len(piece))
-                host.copy(piece, staging.view(0, len(piece)))
+                threads.copy(piece, staging.view(0, len(piece)))
 
     def copy(self, copies: Iterable[tuple[Region, Region, int]]) -> None:
         """Each is a target, a source and a number of bytes. No target overlaps another region."""
@@ -69,5 +70,5 @@ class Transfers:
         with self._lock:
             self._context.ensure_ready()
             if self._staging is None:
-                self._staging = self._allocator.allocate(_STAGING_BYTES, Place.HOST)
+                self._staging = self._allocator.allocate(_STAGING_BYTES, MemoryUsage.HOST)
             yield self._staging

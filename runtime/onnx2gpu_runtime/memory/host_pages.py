@@ -6,13 +6,14 @@ from contextlib import suppress
 
 import numpy as np
 
-from . import vk
-from .adapter import HOST_IMPORT, Adapter
+from ..errors import DeviceError
+from ..vulkan import vk
+from ..vulkan.adapter import HOST_IMPORT, Adapter
+from ..vulkan.buffers import Block
+from ..vulkan.context import Context
+from ..vulkan.vk import CData, ffi, lib
+from .allocator import Allocator, aligned
 from .arrays import Pages
-from .context import Context
-from .errors import DeviceError
-from .memory import Allocator, Block, aligned
-from .vk import CData, ffi, lib
 
 STEP_BYTES = 64 << 10
 """Imports start and end on multiples of this."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from .errors import DeviceError
+from ..errors import DeviceError
 
 PACKAGES = ("mesa-lavapipe >=26", "libvulkan-loader")
 VALIDATION_PACKAGE = "vulkan-validation-layers"

@@ -5,17 +5,17 @@ import os
 import threading
 from dataclasses import replace
 
+from ..errors import DeviceError
+from ..memory.allocator import Allocator
+from ..memory.array_pool import ArrayPool
+from ..memory.host_pages import can_import
+from ..memory.transfers import Transfers
+from ..vulkan.adapter import Adapter
+from ..vulkan.context import FORKED, Context
+from ..vulkan.pipelines import Pipelines
 from . import discovery
-from .adapter import Adapter
-from .array_pool import ArrayPool
-from .context import FORKED, Context
 from .discovery import DeviceInfo
-from .errors import DeviceError
-from .host_pages import can_import
 from .matrix_check import proven_matrices
-from .memory import Allocator
-from .pipelines import Pipelines
-from .transfers import Transfers
 
 _log = logging.getLogger("onnx2gpu")
 _lock = threading.Lock()

@@ -6,8 +6,8 @@ own, and not through shared memory.
 
 import numpy as np
 
-from .capabilities import FragmentLayout
-from .plan import Array, Shader
+from ..capabilities import FragmentLayout
+from ..plan import Array, Shader
 
 _SOURCE = """#version 460
 #extension GL_KHR_cooperative_matrix : require

@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import host, lending, profiler
+from .. import threads
+from ..devices.device import Device
+from ..errors import Error, InputError
+from ..memory.arrays import DeviceArray
+from ..plan import Array, Extents, Reported, Role
+from ..threads import LARGE_BYTES
+from ..vulkan.commands import Commands, Stream
+from . import lending, profiler
 from .areas import Areas, Arrangement
-from .arrays import DeviceArray
-from .commands import Commands, Stream
-from .device import Device
-from .errors import Error, InputError
-from .host import LARGE_BYTES
 from .launch import Launch
 from .lending import Lender, Loan
-from .plan import Array, Extents, Reported, Role
 from .program import Program
 
 MAX_RECORDINGS = 128
@@ -214,7 +215,7 @@ def _write_inputs(launch: Launch, inputs: Sequence[Tensor]) -> None:
         if view.nbytes < LARGE_BYTES:
             view[...] = tensor
         else:
-            host.copy(view, tensor)
+            threads.copy(view, tensor)
 
 
 def _copy_out(view: Array, target: Array | None) -> Array:
@@ -222,5 +223,5 @@ def _copy_out(view: Array, target: Array | None) -> Array:
         target = np.empty(view.shape, view.dtype)
     elif (target.shape, target.dtype) != (view.shape, view.dtype) or not target.flags.writeable:
         raise InputError(f"an output needs a writable {view.dtype} array of shape {view.shape}")
-    host.copy(target, view)
+    threads.copy(target, view)
     return target

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..plan import Array, Plan
 from . import vk
 from .context import Context
 from .pipelines import Pipeline
-from .plan import Array, Plan
 from .vk import NULL, CData, ffi, lib
 
 _STORAGE = lib.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER

@@ -2,15 +2,14 @@
 
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from . import vk
-from .context import Context
-from .errors import DeviceError
-from .plan import Array
-from .vk import NULL, CData, ffi, lib
+from ..errors import DeviceError
+from ..vulkan import vk
+from ..vulkan.buffers import Block
+from ..vulkan.context import Context
+from ..vulkan.vk import NULL, CData, ffi, lib
 
 _LOCAL = lib.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _MAPPABLE = lib.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | lib.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
@@ -22,36 +21,12 @@ _USAGE = (
 )
 
 
-class Place(Enum):
+class MemoryUsage(Enum):
     DEVICE = auto()
     UPLOAD = auto()
     """On the device, and mapped if all of its main heap can be. Very slow for the host to read."""
     HOST = auto()
     """Always mapped, and cached where possible."""
-
-
-class Block:
-    """One allocation, which is freed with its last reference."""
-
-    def __init__(
-        self, buffer: vk.Handle, memory: vk.Handle, nbytes: int, mapped: Array | None
-    ) -> None:
-        self._handles = buffer, memory
-        self.buffer = buffer.raw
-        self.address = vk.address(buffer.raw)
-        """The buffer's handle as a number."""
-        self.nbytes = nbytes
-        self.mapped = mapped
-        """The contents as bytes, if the host can reach them. Views keep the memory alive."""
-
-    def view(self, offset: int, nbytes: int) -> Array:
-        assert self.mapped is not None
-        return self.mapped[offset : offset + nbytes]
-
-
-class Region(NamedTuple):
-    block: Block
-    offset: int
 
 
 def aligned(nbytes: int, alignment: int) -> int:
@@ -68,15 +43,17 @@ class Allocator:
             largest_buffer = adapter.query("Maintenance4Properties").maxBufferSize
             self.largest_block = min(self.largest_block, largest_buffer)
         self._types = self._choose_types()
-        self.maps_uploads = bool(self._flags(self._types[Place.UPLOAD]) & _MAPPABLE == _MAPPABLE)
+        self.maps_uploads = bool(
+            self._flags(self._types[MemoryUsage.UPLOAD]) & _MAPPABLE == _MAPPABLE
+        )
 
     @property
     def allocated_bytes(self) -> int:
         return sum(self._sizes.copy().values())
 
-    def allocate(self, nbytes: int, place: Place) -> Block:
+    def allocate(self, nbytes: int, usage: MemoryUsage) -> Block:
         context = self._context
-        memory_type = self._types[place]
+        memory_type = self._types[usage]
         heap = context.adapter.memory.memoryTypes[memory_type].heapIndex
         limit = min(self.largest_block, context.adapter.memory.memoryHeaps[heap].size)
         action = f"allocate {nbytes:,} bytes"
@@ -90,7 +67,7 @@ class Allocator:
         memory = self.back(buffer, info, nbytes)
 
         mapped = None
-        if place is Place.HOST or (place is Place.UPLOAD and self.maps_uploads):
+        if usage is MemoryUsage.HOST or (usage is MemoryUsage.UPLOAD and self.maps_uploads):
             start = ffi.new("void **")
             context.check(lib.vkMapMemory(context.raw, memory.raw, 0, needs.size, 0, start), action)
             mapped = np.frombuffer(ffi.buffer(vk.holding(start[0], memory), nbytes), np.uint8)
@@ -122,7 +99,7 @@ class Allocator:
     def _flags(self, memory_type: int) -> int:
         return int(self._context.adapter.memory.memoryTypes[memory_type].propertyFlags)
 
-    def _choose_types(self) -> dict[Place, int]:
+    def _choose_types(self) -> dict[MemoryUsage, int]:
         """Buffers of one usage all accept the same types, and the driver lists the best first."""
         adapter = self._context.adapter
         accepted = self._create_buffer(1)[1].memoryTypeBits
@@ -139,7 +116,7 @@ class Allocator:
         main = [i for i in ordinary if adapter.memory.memoryTypes[i].heapIndex == heap]
         device = (main or having(_LOCAL))[0]
         return {
-            Place.DEVICE: device,
-            Place.UPLOAD: next((i for i in having(_MAPPABLE) if i in main), device),
-            Place.HOST: (having(_MAPPABLE | _CACHED) or having(_MAPPABLE))[0],
+            MemoryUsage.DEVICE: device,
+            MemoryUsage.UPLOAD: next((i for i in having(_MAPPABLE) if i in main), device),
+            MemoryUsage.HOST: (having(_MAPPABLE | _CACHED) or having(_MAPPABLE))[0],
         }

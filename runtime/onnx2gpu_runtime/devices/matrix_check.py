@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from . import cache
-from .capabilities import Capabilities, FragmentLayout, MatrixUnit
-from .commands import Stream
-from .context import Context
-from .descriptors import Descriptors
-from .errors import DeviceError
+from .. import cache
+from ..capabilities import Capabilities, FragmentLayout, MatrixUnit
+from ..errors import DeviceError
+from ..memory.allocator import Allocator, MemoryUsage
+from ..plan import Binding, Dispatch, Plan, Shader
+from ..vulkan.commands import Stream
+from ..vulkan.context import Context
+from ..vulkan.descriptors import Descriptors
+from ..vulkan.pipelines import Pipelines
+from ..vulkan.vk import NULL, lib
 from .fragments import layout_probe, narrowed, read_layouts
-from .memory import Allocator, Place
-from .pipelines import Pipelines
-from .plan import Binding, Dispatch, Plan, Shader
-from .vk import NULL, lib
 
 SOURCE = """#version 460
 #extension GL_KHR_cooperative_matrix : require
@@ -97,7 +97,7 @@ def _run(
 ) -> bytes:
     """Run one workgroup over one buffer, and return what it leaves there."""
     nbytes = len(contents)
-    block = allocator.allocate(nbytes, Place.HOST)
+    block = allocator.allocate(nbytes, MemoryUsage.HOST)
     data = block.view(0, nbytes)
     data[:] = np.frombuffer(contents, np.uint8)
     (pipeline,) = Pipelines(context, identity).get([shader])

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .capabilities import Capabilities
-from .plan import Extents, Plan
+from ..capabilities import Capabilities
+from ..plan import Extents, Plan
 
 SUBMISSION_SECONDS = 0.25
 """By the rates below, which are those of a slow GPU."""

@@ -1,0 +1,1 @@
+"""Finding and opening devices, and deciding which of their features to trust."""

@@ -1,0 +1,1 @@
+"""Making a plan ready for a device, recording its commands and running them."""

@@ -1,0 +1,1 @@
+"""Thin wrappers around Vulkan's objects and calls, and the shader compiler."""
