@@ -87,9 +87,10 @@ def load_model_and_files(source: ModelSource) -> tuple[Model, list[Path]]:
 
 def _halved(constant: Initializer) -> Initializer:
     # A vector takes little room, and may be a variance, whose smallest entries matter most.
-    is_weight = constant.data.size >= _SMALLEST_WEIGHT and constant.data.squeeze().ndim > 1
-    if is_weight and constant.data.dtype == np.float32 and survives_half(constant.data):
-        return replace(constant, data=constant.data.astype(np.float16))
+    data = np.asarray(constant.data)
+    is_weight = data.size >= _SMALLEST_WEIGHT and data.squeeze().ndim > 1
+    if is_weight and data.dtype == np.float32 and survives_half(data):
+        return replace(constant, data=data.astype(np.float16))
     return constant
 
 

@@ -1,8 +1,9 @@
-"""Reading and writing whole files, with errors that name the file and the cause."""
+"""Reading and writing files, with errors that name the file and the cause."""
 
-import mmap
 import os
-import secrets
+import sys
+import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,9 @@ from typing import BinaryIO, TypeAlias
 from onnx2gpu_runtime.errors import InputError
 
 StrPath: TypeAlias = str | os.PathLike[str]
+
+_LONGEST_READ = 1 << 30
+"""macOS refuses to read 2 GiB at once."""
 
 
 @contextmanager
@@ -31,12 +35,41 @@ def read_file(path: StrPath, length: int = -1) -> bytes:
         return file.read(length)
 
 
-def map_file(path: StrPath) -> memoryview:
-    """Return a read-only map of a file, which lasts as long as any view of it."""
-    with _reporting("read", path), Path(path).open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:
-            return memoryview(b"")
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+class OpenFile:
+    """A file that any thread may read at any offset, even after it is renamed or deleted."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.name = os.fspath(path)
+        with _reporting("read", path):
+            self._file = Path(path).open("rb", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._seeking = threading.Lock()
+        self._stamp = self._size_and_time()
+        self.size = self._stamp[0]
+
+    def was_modified(self) -> bool:
+        return self._size_and_time() != self._stamp
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Return how many bytes were read, which is fewer than fit only at the end of the file."""
+        done = 0
+        with _reporting("read", self.name):
+            while rest := buffer[done : done + _LONGEST_READ]:
+                if not (count := self._read_some(rest, offset + done)):
+                    break
+                done += count
+        return done
+
+    def _read_some(self, buffer: memoryview, offset: int) -> int:
+        if sys.platform == "win32":  # It has no call that reads at an offset.
+            with self._seeking:
+                self._file.seek(offset)
+                return self._file.readinto(buffer)
+        return os.preadv(self._file.fileno(), [buffer], offset)
+
+    def _size_and_time(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
 
 
 @contextmanager
@@ -47,7 +80,7 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
         # Renaming would replace a device or a pipe, such as /dev/null, with a plain file.
         if target.exists() and not target.is_file():
             raise OSError("it is not a regular file")
-        temporary = target.with_name(f".onnx2gpu-{secrets.token_hex(8)}.tmp")
+        temporary = target.with_name(f".onnx2gpu-{os.urandom(8).hex()}.tmp")
         try:
             with temporary.open("xb") as file:
                 if target.exists():
@@ -55,9 +88,18 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            temporary.replace(target)
+            _replace(target, temporary)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def _replace(target: Path, new: Path) -> None:
+    try:
+        new.replace(target)
+    except PermissionError as error:
+        if sys.platform == "win32":
+            raise OSError("it is read-only, or open in a Session or another program") from error
+        raise
 
 
 def refuse_overwriting(output: StrPath, *inputs: StrPath) -> None:

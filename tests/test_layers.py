@@ -15,7 +15,7 @@ FILES = {
 }
 PLAIN_DATA = [f"onnx2gpu_runtime.{name}" for name in ("capabilities", "errors", "plan")]
 RUNTIME_BASE = [*PLAIN_DATA, "onnx2gpu_runtime.cache", "onnx2gpu_runtime.threads"]
-BOTTOM = [*PLAIN_DATA, "onnx2gpu.files", "onnx2gpu.limits"]
+BOTTOM = [*PLAIN_DATA, "onnx2gpu_runtime.threads", "onnx2gpu.files", "onnx2gpu.limits"]
 MIDDLE = ["onnx2gpu.graph", "onnx2gpu.importer", "onnx2gpu.model", "onnx2gpu.planner"]
 MAY_IMPORT = {
     "onnx2gpu_runtime": [],

@@ -23,7 +23,7 @@ def initializer_tensor(name: str, initializer: Initializer) -> Tensor:
         pairs = initializer_tensor(name, Initializer(data, UINT8, (data.size,)))
         return FourBit(_unpacked(pairs, shape, signed=dtype.name == "int4"))
     if data.size <= SMALL:
-        return constant(data.reshape(shape), dtype)
+        return constant(np.asarray(data).reshape(shape), dtype)
     return Constant(digest(name), shape, dtype, lambda: np.asarray(data, dtype).reshape(shape))
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from onnx2gpu.model.stored import StoredArray
 from onnx2gpu_runtime.errors import UnsupportedError
 from onnx2gpu_runtime.plan import Array
 
@@ -49,9 +50,10 @@ class Port:
 
 @dataclass(frozen=True)
 class Initializer:
-    """A constant. Its data may be a read-only map of a file."""
+    """A constant."""
 
-    data: Array
+    data: Array | StoredArray
+    """Read-only. `np.asarray` gives the elements of either kind."""
     dtype: np.dtype[Any]
     """The type that the model declares. Float32 may be stored as float16, and 4-bit integers
     are stored two to a byte, the first in the low half."""

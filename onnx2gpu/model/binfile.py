@@ -3,15 +3,17 @@
 import json
 import zlib
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from onnx2gpu.files import StrPath, atomic_write, map_file
+from onnx2gpu.files import StrPath, atomic_write
 from onnx2gpu.model import Model, graphjson
 from onnx2gpu.model.elements import bytes_view, dtype_named
 from onnx2gpu.model.formats import HEAD_LENGTH, is_safetensors, refuse_lookalike
 from onnx2gpu.model.graphjson import typed
+from onnx2gpu.model.stored import Bytes, open_bytes, pieces, record_digests
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
 FORMAT_VERSION = 1
@@ -40,17 +42,19 @@ def model_bytes(model: Model) -> bytes:
 
 
 def read_model(source: StrPath | bytes) -> Model:
-    """Open a model.bin. The weights are read-only views of the file or of the bytes."""
-    data = memoryview(source) if isinstance(source, bytes) else map_file(source)
+    """Open a model.bin. The weights are read-only views of the bytes, or stay in a large file."""
+    data = memoryview(source) if isinstance(source, bytes) else open_bytes(source)
     head = bytes(data[:HEAD_LENGTH])
     if not is_safetensors(head):
         refuse_lookalike(head)
         raise ModelError("this is not a model.bin, or its start is damaged")
     try:
-        return _parse(data)
+        model = _parse(data)
     except (LookupError, TypeError, ValueError, RecursionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise _damaged(str(cause)) from error
+    record_digests(data)
+    return model
 
 
 def _pieces(model: Model) -> Iterator[bytes | memoryview]:
@@ -78,13 +82,13 @@ def _pieces(model: Model) -> Iterator[bytes | memoryview]:
     del tensors["checksum"]
     checksum = 0
     length = len(text).to_bytes(_LENGTH_BYTES, "little")
-    for piece in (memoryview(length + text), *map(bytes_view, tensors.values())):
+    for piece in chain([memoryview(length + text)], map(bytes_view, tensors.values())):
         checksum = zlib.crc32(piece, checksum)
         yield piece
     yield checksum.to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def _parse(data: memoryview) -> Model:
+def _parse(data: Bytes) -> Model:
     start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
     if start > len(data):
         raise _damaged("it is truncated inside its header")
@@ -94,10 +98,13 @@ def _parse(data: memoryview) -> Model:
     length = start + typed(header["checksum"]["data_offsets"][1], int)
     if len(data) < length:
         raise _damaged(f"it is truncated to {len(data):,} of {length:,} bytes")
-    if zlib.crc32(data[:-_CHECKSUM_BYTES]) != int.from_bytes(data[-_CHECKSUM_BYTES:], "little"):
+    checksum = 0
+    for piece in pieces(data[:-_CHECKSUM_BYTES]):
+        checksum = zlib.crc32(piece, checksum)
+    if checksum != int.from_bytes(data[-_CHECKSUM_BYTES:], "little"):
         raise _damaged("its checksum does not match")
 
-    def tensor(name: str) -> tuple[memoryview, np.dtype[Any]]:
+    def tensor(name: str) -> tuple[Bytes, np.dtype[Any]]:
         begin, end = header[name]["data_offsets"]
         if not 0 <= begin <= end <= len(data) - start:
             raise ValueError(f"{name} lies outside the file")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnx2gpu.limits import MAX_RANK, check_limit
+from onnx2gpu.model.stored import Bytes, FileRange, StoredArray, in_memory
 from onnx2gpu_runtime.errors import ModelError
 from onnx2gpu_runtime.plan import Array
 
@@ -15,6 +16,8 @@ TYPE_NAMES = (
     *("uint4", "uint8", "uint16", "uint32", "uint64"),
 )
 _ADDRESSABLE_ELEMENTS = 1 << 59
+_SMALLEST_STORED_BYTES = 16 << 10
+"""Smaller constants are read at once, as planning looks at them often."""
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -52,17 +55,22 @@ def byte_count(dtype: np.dtype[Any], shape: tuple[int, ...], what: str) -> int:
     return (count + 1) // 2 if is_four_bit(dtype) else count * dtype.itemsize
 
 
-def array_view(raw: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...], what: str) -> Array:
+def array_view(
+    raw: Bytes, dtype: np.dtype[Any], shape: tuple[int, ...], what: str
+) -> Array | StoredArray:
     """View bytes as `Initializer.data`, which for 4-bit integers is a row of packed bytes."""
     needed = byte_count(dtype, shape, what)
-    if raw.nbytes != needed:
+    if len(raw) != needed:
         raise ModelError(
-            f"{what} has {raw.nbytes:,} bytes of data, but {dtype} {shape} takes {needed:,}"
+            f"{what} has {len(raw):,} bytes of data, but {dtype} {shape} takes {needed:,}"
         )
-    data = np.frombuffer(raw.toreadonly(), np.uint8)
-    return data if is_four_bit(dtype) else data.view(dtype).reshape(shape)
+    if is_four_bit(dtype):
+        dtype, shape = np.dtype(np.uint8), (needed,)
+    if isinstance(raw, FileRange) and needed >= _SMALLEST_STORED_BYTES:
+        return StoredArray(raw, dtype, shape)
+    return np.frombuffer(in_memory(raw).toreadonly(), np.uint8).view(dtype).reshape(shape)
 
 
-def bytes_view(array: Array) -> memoryview:
+def bytes_view(array: Array | StoredArray) -> memoryview:
     """Return an array's bytes in row-major order, without a copy if they already lie so."""
-    return array.ravel().view(np.uint8).data
+    return np.asarray(array).ravel().view(np.uint8).data

@@ -11,14 +11,15 @@ import numpy as np
 from onnx2gpu.limits import MAX_NESTING, MAX_NODES, MAX_RANK, check_limit
 from onnx2gpu.model import Body, Initializer, Metadata, Model, Node, Port, check_name
 from onnx2gpu.model.elements import array_view, dtype_named
+from onnx2gpu.model.stored import Bytes, StoredArray
 from onnx2gpu_runtime.plan import Array
 
 T = TypeVar("T")
 
 
-def encode(model: Model) -> tuple[bytes, list[Array]]:
+def encode(model: Model) -> tuple[bytes, list[Array | StoredArray]]:
     """Return the JSON, and the arrays that it refers to by index."""
-    arrays: list[Array] = []
+    arrays: list[Array | StoredArray] = []
 
     def constant(value: Initializer) -> dict[str, Any]:
         arrays.append(value.data)
@@ -59,7 +60,7 @@ def encode(model: Model) -> tuple[bytes, list[Array]]:
     return json.dumps(document, separators=(",", ":"), allow_nan=False).encode(), arrays
 
 
-def decode(text: bytes, fetch: Callable[[int], tuple[memoryview, np.dtype[Any]]]) -> Model:
+def decode(text: bytes, fetch: Callable[[int], tuple[Bytes, np.dtype[Any]]]) -> Model:
     """Rebuild a model. `fetch` gives the bytes of an array and the type they are stored in.
 
     JSON of the wrong form raises LookupError, TypeError, ValueError or RecursionError.
@@ -101,7 +102,7 @@ def _metadata(entry: Any) -> Metadata:
 class _Decoder:
     """Checks as it goes that each value is defined once, and before it is used."""
 
-    def __init__(self, fetch: Callable[[int], tuple[memoryview, np.dtype[Any]]]) -> None:
+    def __init__(self, fetch: Callable[[int], tuple[Bytes, np.dtype[Any]]]) -> None:
         self._fetch = fetch
         self._defined: set[str] = set()
         self._visible = {""}

@@ -6,22 +6,19 @@ from pathlib import Path, PureWindowsPath
 
 from onnx import TensorProto
 
-from onnx2gpu.files import map_file, read_file
 from onnx2gpu.importer.reader.text import text
 from onnx2gpu.importer.reader.wire import OWN_BYTES
+from onnx2gpu.model.stored import Bytes, open_bytes
 from onnx2gpu_runtime.errors import ModelError
-
-# Each map holds a file descriptor, and some models have a file for every tensor.
-_SMALLEST_MAPPED_FILE = 16 << 20
 
 
 class ExternalData:
     def __init__(self, model_path: Path | None, model_bytes: bytes) -> None:
         self._model_path = model_path
         self._own_bytes = memoryview(model_bytes)
-        self.files: dict[Path, memoryview] = {}
+        self.files: dict[Path, Bytes] = {}
 
-    def read(self, tensor: TensorProto, what: str, needed: int) -> memoryview:
+    def read(self, tensor: TensorProto, what: str, needed: int) -> Bytes:
         entries = {entry.key: text(entry.value) for entry in tensor.external_data}
         location = entries.get("location", "")
         problem = f"the external data {location!r} of {what}"
@@ -36,11 +33,10 @@ class ExternalData:
             raise ModelError(f"{problem} is truncated: it has {len(data):,} of {end:,} bytes")
         return data[offset:end]
 
-    def _file(self, location: str, problem: str) -> memoryview:
+    def _file(self, location: str, problem: str) -> Bytes:
         path = self._find(location, problem)
         if path not in self.files:
-            is_large = path.stat().st_size >= _SMALLEST_MAPPED_FILE
-            self.files[path] = map_file(path) if is_large else memoryview(read_file(path))
+            self.files[path] = open_bytes(path)
         return self.files[path]
 
     def _find(self, location: str, problem: str) -> Path:

@@ -107,7 +107,7 @@ class Types:
             name: self._initializers[name].data for name in fixed if name in self._initializers
         }
         return {
-            name: numpy_helper.from_array(array)
+            name: numpy_helper.from_array(np.asarray(array))
             for name, array in arrays.items()
             if array.dtype.kind in "if" and array.size <= 2 * MAX_RANK
         }

@@ -17,6 +17,7 @@ from onnx2gpu.importer.reader.text import NATIVE_ERRORS, one_line, text
 from onnx2gpu.importer.reader.wire import parse_without_weights
 from onnx2gpu.model import Metadata, Model, Port
 from onnx2gpu.model.formats import HEAD_LENGTH, refuse_lookalike
+from onnx2gpu.model.stored import record_digests
 from onnx2gpu_runtime.errors import InputError, ModelError, UnsupportedError
 
 _OLDEST_OPSET = 7
@@ -32,7 +33,6 @@ def read_onnx(source: StrPath | bytes | ModelProto) -> Model:
 def read_onnx_and_data_files(source: StrPath | bytes | ModelProto) -> tuple[Model, list[Path]]:
     """Also return the files that hold the model's external data."""
     path = Path(source) if isinstance(source, str | os.PathLike) else None
-    # Not a map: exporting the model again would rewrite the weights under a running session.
     content = read_file(path) if path else source
     if isinstance(content, bytes):
         refuse_lookalike(content[:HEAD_LENGTH])
@@ -41,7 +41,10 @@ def read_onnx_and_data_files(source: StrPath | bytes | ModelProto) -> tuple[Mode
         proto, external = content, ExternalData(None, b"")
     else:
         raise InputError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
-    return _model(proto, Tensors(external)), list(external.files)
+    model = _model(proto, Tensors(external))
+    for data in external.files.values():
+        record_digests(data)
+    return model, list(external.files)
 
 
 def _model(proto: ModelProto, tensors: Tensors) -> Model:

@@ -84,7 +84,7 @@ class Tensors:
             raw = _listed_bytes(tensor, dtype)
         data = array_view(raw, dtype, shape, what)
         if dtype == np.bool_:
-            data = np.asarray(data.view(np.uint8) != 0)
+            data = np.asarray(np.asarray(data).view(np.uint8) != 0)
         return Initializer(data, dtype, shape)
 
     def _densified(self, tensor: SparseTensorProto, what: str) -> Initializer:
@@ -98,14 +98,14 @@ class Tensors:
         dense = np.zeros(shape, values.dtype)
         count = values.data.size
         if count:
-            indices = self.read(tensor.indices, f"the indices of {what}").data
+            indices = np.asarray(self.read(tensor.indices, f"the indices of {what}").data)
             if indices.dtype.kind != "i" or indices.shape not in ((count,), (count, len(shape))):
                 raise ModelError(f"the indices of {what} do not match its {count} values")
             bounds = shape if indices.ndim == 2 else dense.size
             if not shape or (indices < 0).any() or (indices >= np.array(bounds)).any():
                 raise ModelError(f"an index of {what} is outside its shape {shape}")
             flat = np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices
-            dense.reshape(-1)[flat] = values.data.reshape(-1)
+            dense.reshape(-1)[flat] = np.ravel(values.data)
         return Initializer(dense, values.dtype, shape)
 
 
