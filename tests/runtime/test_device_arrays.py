@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 from onnx2gpu_runtime.errors import InputError
 from onnx2gpu_runtime.memory import array_pool
+from onnx2gpu_runtime.memory.arrays import join
 from onnx2gpu_runtime.plan import Role
 from onnx2gpu_runtime.running.workspace import Workspace
 from tests.runtime.plans import chain, extents, program, ramp, run
@@ -60,3 +61,21 @@ def test_misuse(device, own_device):
         run(Workspace(own_device), keeper(own_device), array)
     with pytest.raises(InputError, match="cannot be pickled"):
         copy.copy(array)
+
+
+def test_numpy_and_python_see_the_elements(device):
+    x = np.float32([[1, 2], [9, 3]])
+    y, zero = (join(device.arrays, [item], item.shape) for item in (x, np.array(0)))
+    assert np.argmax(y) == 2
+    np.testing.assert_array_equal(np.asarray(y, np.int8), x.astype(np.int8), strict=True)
+    np.testing.assert_array_equal(np.array([y, y]), np.array([x, x]), strict=True)
+    assert np.array([zero, zero]).tolist() == [0, 0]
+    assert (y == 9).tolist() == [[False, False], [True, False]]
+    assert (1 + y * y).tolist() == [[2, 5], [82, 10]]
+    assert (bool(zero), int(zero), float(zero)) == (False, 0, 0.0)
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(y)
+    with pytest.raises(ValueError, match="without a copy"):
+        np.asarray(y, copy=False)
+    with pytest.raises(InputError, match="never changes"):
+        y += 1
