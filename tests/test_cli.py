@@ -1,8 +1,10 @@
 import json
+import os
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -15,6 +17,7 @@ from onnx2gpu.cli import main
 from onnx2gpu.cli.verify import difference
 from onnx2gpu.importer.operators import activations
 from tests.oracle import assert_close, onnx_runtime
+from tests.text_models import floats, parse
 
 MODELS = Path(__file__).parent.parent / "models"
 EXAMPLE, EXAMPLE_INPUT = MODELS / "example.onnx", MODELS / "example_input.npy"
@@ -256,6 +259,52 @@ def test_verify_passes_and_names_the_first_wrong_node(monkeypatch):
     monkeypatch.setattr(activations.hard_swish, "__code__", (lambda x: x * 0.5).__code__)
     failed = report("verify", EXAMPLE, "-i", EXAMPLE_INPUT, status=1)
     assert failed["first_difference"] == {"node": "depthwise_swish", "operator": "HardSwish"}
+
+
+def test_verify_varies_integers_as_far_as_the_model_allows(monkeypatch):
+    model = parse(
+        """g (int64[1, n] ids, int64[1, n] types, int64[1, n] positions, int64[1, n] mask)
+        => (float[1, n] y) {
+            a = Gather(words, ids)
+            b = Gather(kinds, types)
+            visible = Mul(positions, mask)
+            c = Cast<to = 1>(visible)
+            y = Sum(a, b, c)
+        }""",
+        words=floats(300),
+        kinds=floats(2),
+    )
+    onnx.save(model, "text.onnx")
+    feeds, run = [], onnx2gpu.Session.run
+    monkeypatch.setattr(onnx2gpu.Session, "run", lambda *call: feeds.append(call[2]) or run(*call))
+    assert report("verify", "text.onnx")["passed"]
+    (feed,) = feeds
+    assert 128 < feed["ids"].max() < 300 and feed["positions"].max() > 2000
+    assert set(feed["types"].flat) == {0, 1} and set(feed["mask"].flat) == {1}
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_verify_asks_for_exact_four_bit_products(external):
+    model = parse(
+        """g (float[4, 128] x) => (float[4, 64] y) {
+            y = com.microsoft.MatMulNBits<K=128, N=64, bits=4, block_size=32, accuracy_level=4>(
+                x, weights, scales)
+        }""",
+        weights=np.random.default_rng(0).integers(256, size=(64, 4, 16), dtype=np.uint8),
+        scales=floats(256),
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    Path("other").mkdir()
+    onnx.save(model, "other/q4.onnx", save_as_external_data=external)
+    assert report("verify", "other/q4.onnx")["passed"]
+
+
+def test_windows_leaves_arguments_alone(monkeypatch):
+    Path("y1.bin").write_text("precious")
+    monkeypatch.setattr("click.core.os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    monkeypatch.setattr(sys, "argv", ["onnx2gpu", "convert", str(EXAMPLE), "-o", "y[1].bin"])
+    main(standalone_mode=False)
+    assert Path("y1.bin").read_text() == "precious" and Path("y[1].bin").exists()
 
 
 def test_verify_reports_even_if_the_search_fails():

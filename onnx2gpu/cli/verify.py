@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -16,11 +15,12 @@ import onnx
 import onnx2gpu
 from onnx2gpu.cli.bisection import Bisection
 from onnx2gpu.cli.output import print_json, print_line, print_table, progress
+from onnx2gpu.cli.reference import Reference
 from onnx2gpu.cli.samples import feed_shapes, feed_text, sample_feed
 from onnx2gpu.conversion import load_model
 from onnx2gpu.execution.feeds import checked
 from onnx2gpu.files import read_file
-from onnx2gpu.model import Precision
+from onnx2gpu.model import Port, Precision
 from onnx2gpu.model.formats import HEAD_LENGTH, is_safetensors
 from onnx2gpu.session import Session
 from onnx2gpu_runtime.errors import Error, InputError
@@ -28,7 +28,6 @@ from onnx2gpu_runtime.errors import Error, InputError
 logger = logging.getLogger("onnx2gpu")
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
-_ONLY_FATAL = 4
 
 
 def verify(
@@ -46,9 +45,7 @@ def verify(
     open_session = partial(Session, device=device, precision=precision, tune=tune)
     with progress(f"Verifying {model}") as show_state:
         loaded = load_model(model)
-        feed = sample_feed(loaded.inputs, inputs, shapes)
-        feed |= {port.name: checked(port, feed[port.name]) for port in loaded.inputs}
-        expected = reference(model, feed)
+        feed, expected = _feed_and_outputs(model, loaded.inputs, inputs, shapes)
         with open_session(loaded) as session:
             results = session.run(None, feed)
             described = asdict(session.device)
@@ -62,7 +59,7 @@ def verify(
         def is_wrong(cut: onnx.ModelProto) -> bool:
             last = cut.graph.node[-1]
             show_state(f"Looking for the first difference: {last.name or last.op_type}")
-            wanted = reference(cut, feed)
+            wanted = Reference(cut).run(feed)
             _declare_outputs(cut, wanted)
             return difference(open_session(cut).run(None, feed), wanted) > limit
 
@@ -83,6 +80,21 @@ def verify(
         sys.exit(1)
 
 
+def _feed_and_outputs(
+    model: Path, ports: Sequence[Port], inputs: Sequence[str], shapes: Mapping[str, Sequence[int]]
+) -> tuple[dict[str, Any], list[Any]]:
+    reference = Reference(model)
+
+    def as_declared(feed: Mapping[str, Any]) -> dict[str, Any]:
+        return {**feed, **{port.name: checked(port, feed[port.name]) for port in ports}}
+
+    def accepts(feed: Mapping[str, Any]) -> bool:
+        return _runs_to_finite(reference, as_declared(feed))
+
+    feed = as_declared(sample_feed(ports, inputs, shapes, accepts))
+    return feed, reference.run(feed)
+
+
 def _first_difference(
     model: Path, output: str, is_wrong: Callable[[onnx.ModelProto], bool]
 ) -> dict[str, str] | None:
@@ -94,26 +106,12 @@ def _first_difference(
     return {"node": node.name or node.output[0], "operator": node.op_type} if node else None
 
 
-def reference(model: Path | onnx.ModelProto, feed: Mapping[str, Any]) -> list[Any]:
-    """The outputs of ONNX Runtime on the CPU, with each node computed as it is written."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+def _runs_to_finite(reference: Reference, feed: Mapping[str, Any]) -> bool:
     try:
-        import onnxruntime
-    except ImportError as error:
-        raise Error("verify needs ONNX Runtime: pip install onnxruntime") from error
-    if onnxruntime.__name__ != "onnxruntime":
-        raise Error("verify needs the real ONNX Runtime, so it cannot run under `onnx2gpu exec`")
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = _ONLY_FATAL
-    try:
-        source = model if isinstance(model, Path) else model.SerializeToString()
-        session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
-        return list(session.run(None, feed))
-    except Exception as error:  # Its exceptions share no narrower base.
-        cause = " ".join(str(error).split())
-        shapes = feed_text(feed_shapes(feed))
-        raise InputError(f"ONNX Runtime cannot run the model on {shapes}: {cause}") from error
+        results = reference.run(feed)
+    except InputError:
+        return False
+    return all(np.isfinite(x).all() for x in results if isinstance(x, np.ndarray))
 
 
 def difference(got: Any, want: Any) -> float:
