@@ -51,7 +51,7 @@ def test_two_processes_share_a_private_cache(cache_folder):
     script = "print(check_call(open_layer()).shape)"
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(python, [script] * 2, [PRELUDE] * 2)) == ["(3, 32)\n"] * 2
-    without_a_compiler = "from onnx2gpu_runtime import compiler; del compiler._compile; "
+    without_a_compiler = "from onnx2gpu_runtime.vulkan import compiler; del compiler._compile; "
     assert python(without_a_compiler + script, PRELUDE) == "(3, 32)\n"
     assert not any(path.stat().st_mode & 0o077 for path in cache_folder.rglob("*"))
 
