@@ -166,10 +166,12 @@ def test_arrays_as_people_save_them():
     np.save(folder / "à l'envers.npy", np.asfortranarray(x.astype(">f8")))
     np.savez_compressed(folder / "named.npz", x=x)
     np.savez_compressed(folder / "unnamed.npz", x)
+    np.save(folder / "c.npy", x)
+    (folder / "c.npy").rename(folder / "C.NPY")
     (folder / "._named.npz").write_bytes(b"\0\5\26\7 attributes from macOS")
     cli("run", EXAMPLE, "-i", folder, "-o", "résultats")
     (want,) = onnx2gpu.Session(EXAMPLE).run(None, {"x": x})
-    assert [np.load(path).tobytes() for path in Path("résultats").iterdir()] == [want.tobytes()] * 3
+    assert [np.load(path).tobytes() for path in Path("résultats").iterdir()] == [want.tobytes()] * 4
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a pipe has no such path there")

@@ -40,6 +40,11 @@ class Source:
         )
 
 
+def suffix_of(path: Path) -> str:
+    """In lower case, since C.NPY is an array too."""
+    return path.suffix.lower()
+
+
 def read_feed(sources: Sequence[Source], names: Sequence[str]) -> dict[str, Array]:
     """Load inputs. `names` are the model's, of which an unnamed array gets the one left over."""
     feed: dict[str, Array] = {}
@@ -91,10 +96,10 @@ def flatten(names: Sequence[str], outputs: Sequence[Any]) -> Iterator[tuple[str,
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write one array as .npy, or any number as .npz."""
-    if path.suffix == ".npy":
+    if suffix_of(path) == ".npy":
         check_single(path, list(arrays))
     with atomic_write(path) as file:
-        if path.suffix == ".npy":
+        if suffix_of(path) == ".npy":
             np.save(file, _portable(*arrays.values()), allow_pickle=False)
             return
         # numpy.savez takes names as keywords, where "file" and "allow_pickle" are its own.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnx2gpu.cli import arrays
-from onnx2gpu.cli.arrays import SUFFIXES, Source
+from onnx2gpu.cli.arrays import SUFFIXES, Source, suffix_of
 from onnx2gpu.cli.output import print_json, print_line, print_table, progress
 from onnx2gpu.cli.text import shape_text
 from onnx2gpu.conversion import load_model_and_files
@@ -81,9 +81,9 @@ def _jobs(sources: Sequence[Source], output: Path | None, names: Sequence[str]) 
     if folders:
         shared = [source for source in sources if source not in folders]
         return _folder_jobs(folders[0], shared, output, ".npy" if len(names) == 1 else ".npz")
-    if output and output.suffix not in SUFFIXES:
+    if output and suffix_of(output) not in SUFFIXES:
         raise InputError(f"the output {str(output)!r} must end in .npy or .npz")
-    if output and output.suffix == ".npy":
+    if output and suffix_of(output) == ".npy":
         arrays.check_single(output, names)
     return [_Job(sources, output)]
 
@@ -93,16 +93,17 @@ def _folder_jobs(
 ) -> list[_Job]:
     jobs: dict[str, _Job] = {}
     # On foreign disks and in archives, macOS puts a "._" file of attributes beside each file.
-    for path in sorted({*folder.path.glob("*.np[yz]")} - {*folder.path.glob("._*")}):
+    members = {*folder.path.glob("*")} - {*folder.path.glob("._*")}
+    for path in sorted(path for path in members if suffix_of(path) in SUFFIXES):
         if path.stem in jobs:
-            raise InputError(f"{path.stem!r} is in {str(folder.path)!r} as both .npy and .npz")
+            raise InputError(f"{path.stem!r} is in {str(folder.path)!r} with two suffixes")
         target = output / f"{path.stem}{suffix}" if output else None
         jobs[path.stem] = _Job([replace(folder, path=path), *shared], target, path)
     if not jobs:
         raise InputError(f"there is no .npy or .npz file in {str(folder.path)!r}")
     if output:
         refuse_overwriting(output, folder.path)
-        if output.suffix in SUFFIXES:
+        if suffix_of(output) in SUFFIXES:
             raise InputError("a folder of inputs needs a folder as its --output")
         try:
             output.mkdir(parents=True, exist_ok=True)
