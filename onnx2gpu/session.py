@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from onnx2gpu.conversion import ModelSource, check_precision, load_model
-from onnx2gpu.execution.feeds import check_names, checked, disagreement
+from onnx2gpu.execution.feeds import check_names, checked
 from onnx2gpu.execution.profiling import Profile, Profiler
 from onnx2gpu.execution.results import Request, Targets, on_the_device, owned, request
 from onnx2gpu.execution.streaming import in_order, snapshot
@@ -15,7 +15,7 @@ from onnx2gpu.execution.values import Value
 from onnx2gpu.model import Dimension, Metadata, Model, Port, Precision
 from onnx2gpu.model.binfile import model_bytes
 from onnx2gpu.planner.options import Options
-from onnx2gpu_runtime.errors import Error, InputError, ModelError
+from onnx2gpu_runtime.errors import Error, InputError
 from onnx2gpu_runtime.memory.arrays import DeviceArray
 from onnx2gpu_runtime.plan import Array
 
@@ -120,12 +120,7 @@ class Session:
         feed, overridden = self._checked(input_feed)
         seen = set(map(id, feed.values()))
         targets = None if into is None else Targets(into, asked, feed.values())
-        try:
-            values = executor.run(asked.body, feed, overridden, targets)
-        except ModelError as error:
-            if cause := disagreement(self._model, input_feed):
-                raise InputError(f"{cause}, and {error}") from None
-            raise
+        values = executor.run(asked.body, feed, overridden, targets)
         if into is None and not asked.on_device and not asked.four_bit:
             return [owned(executor, value, seen) for value in values]
 

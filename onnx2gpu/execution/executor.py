@@ -1,9 +1,11 @@
 """Runs calls of a model, from any number of threads."""
 
+from onnx2gpu.execution.blame import IndexOutOfRange, explained
 from onnx2gpu.execution.runner import Launcher, Runner
 from onnx2gpu.execution.segment_cache import SegmentCache
 from onnx2gpu.execution.values import SharedList, Value
 from onnx2gpu.graph.tensor import Tensor
+from onnx2gpu.importer.tracer import NodeError
 from onnx2gpu.model import Body, Model
 from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.devices.device import Device
@@ -28,12 +30,14 @@ class Executor:
     ) -> list[Value]:
         """Run the model's body or a `SegmentCache.selection` of it.
 
-        `overridden` names the initializers in `feed`, which is written to.
+        `overridden` names the initializers in `feed`.
         """
         runner = self._borrow()
         try:
             runner.overridden, runner.launcher = overridden, launcher
-            results = runner.run_nodes(body, feed)
+            results = runner.run_nodes(body, feed.copy())
+        except (NodeError, IndexOutOfRange) as error:
+            raise explained(error, self.model, feed) from None
         finally:
             runner.launcher = None
             self._idle.append(runner)

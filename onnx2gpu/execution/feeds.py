@@ -30,26 +30,6 @@ def check_names(model: Model, feed: Mapping[str, Any]) -> None:
         raise InputError(f"{', '.join(problems)}: the model's inputs are {names}")
 
 
-def disagreement(model: Model, feed: Mapping[str, Any]) -> str | None:
-    """Describe an open dimension that has two lengths in a feed that is otherwise right.
-
-    This only explains a failure: exporters often give one name to unrelated dimensions.
-    """
-    seen: dict[str, tuple[str, int]] = {}
-    for port in model.inputs:
-        if port.containers or port.shape is None:
-            continue
-        for label, length in zip(port.shape, np.shape(feed[port.name]), strict=False):
-            if isinstance(label, str):
-                name, first = seen.setdefault(label, (port.name, length))
-                if first != length:
-                    return (
-                        f"the dimension {label!r} is {first} in input {name!r}, "
-                        f"but {length} in input {port.name!r}"
-                    )
-    return None
-
-
 def checked(port: Port, value: Any) -> Any:
     """Return `value` as the port takes it: an array of its type, a list of those, or None.
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnx2gpu.execution import control
+from onnx2gpu.execution.blame import IndexOutOfRange
 from onnx2gpu.execution.segment import Segment
 from onnx2gpu.execution.segment_cache import TO_HOST, SegmentCache
 from onnx2gpu.execution.signature import on_host
@@ -16,7 +17,7 @@ from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Tensor
 from onnx2gpu.importer.tracer import CALL_COUNTER, bind_outputs, blaming, keywords, operator_of
 from onnx2gpu.limits import MAX_ELEMENTS, check_limit
 from onnx2gpu.model import Body, Node
-from onnx2gpu_runtime.errors import InputError, ModelError, UnsupportedError
+from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 from onnx2gpu_runtime.memory.arrays import DeviceArray, join
 from onnx2gpu_runtime.plan import Array, Extents, Reported, Status
 from onnx2gpu_runtime.running.workspace import Workspace
@@ -142,10 +143,7 @@ class Runner:
         if words[Status.NOT_FINITE] and not words[Status.OVERFLOW]:
             return False
         if not words[Status.OVERFLOW]:
-            raise InputError(
-                f"index {words[Status.INDEX]} is out of range for an axis of length "
-                f"{words[Status.LIMIT]}, in node {' or '.join(map(repr, nodes))}"
-            ) from None
+            raise IndexOutOfRange(words[Status.INDEX], words[Status.LIMIT], nodes) from None
         self._segments.widen(nodes, segment.options)
         return True
 

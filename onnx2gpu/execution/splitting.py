@@ -9,7 +9,7 @@ from onnx2gpu.execution.values import Value
 from onnx2gpu.graph.sizes import hint
 from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Input, Sizes, Tensor, ancestry
 from onnx2gpu.importer.tracer import CALL_COUNTER, MEASURED, NeedsHost, Traced, Tracer, place_of
-from onnx2gpu.model import Body, Node
+from onnx2gpu.model import Body, Node, bodies_of
 from onnx2gpu_runtime.errors import UnsupportedError
 
 
@@ -43,11 +43,10 @@ def last_uses(body: Body) -> dict[str, int]:
 def _names_read(node: Node) -> Iterator[str]:
     """With those that its branches or its loop body read."""
     yield from node.inputs
-    for body in node.attributes.values():
-        if isinstance(body, Body):
-            yield from body.outputs
-            for inner in body.nodes:
-                yield from _names_read(inner)
+    for body in bodies_of(node):
+        yield from body.outputs
+        for inner in body.nodes:
+            yield from _names_read(inner)
 
 
 def trace_segment(
@@ -63,7 +62,9 @@ def trace_segment(
 
     def attempt(pinned: frozenset[str]) -> _Attempt:
         signature = Signature(values, habits, pinned)
-        tracer = Tracer(lambda name: signature[name] if name in values else constants(name))
+        tracer = Tracer(
+            lambda name: signature[name] if name in values else constants(name), signature.scope
+        )
         return _Attempt(signature, tracer.values, *_trace_until_stuck(tracer, body, start))
 
     best = attempt(frozenset(name for name in pinned_before if _is_small(values.get(name))))

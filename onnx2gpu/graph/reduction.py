@@ -1,14 +1,16 @@
 """Reductions, and what is built from them. The planner fuses those over the same rows."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from onnx2gpu.graph.dtypes import INT32, INT64, DType, highest, is_float, lowest
 from onnx2gpu.graph.movement import iota, normal_axis
+from onnx2gpu.graph.size_arithmetic import apply_to_sizes
 from onnx2gpu.graph.sizes import product, same
-from onnx2gpu.graph.tensor import Elementwise, Tensor, apply, cast, equal, fold, full, where
+from onnx2gpu.graph.tensor import Elementwise, Sizes, Tensor, apply, cast, equal, fold, full, where
 
 Combiner: TypeAlias = Literal["add", "mul", "min", "max"]
 
@@ -53,7 +55,10 @@ def reduce(combiner: Combiner, x: Tensor, axes: Iterable[int]) -> Tensor:
         return full(result.shape, identity(combiner, x.dtype), x.dtype)
     if is_float(x.dtype):
         return result
-    ufunc = _UFUNCS[combiner]  # integers may be shape arithmetic
+    ufunc = _UFUNCS[combiner]
+    if isinstance(x, Sizes):
+        combine = partial(apply_to_sizes, combiner, x.dtype, (x.dtype, x.dtype))
+        ufunc = np.frompyfunc(combine, 2, 1, identity=None)  # which lets it reduce several axes
     folded = fold(
         (combiner, long), lambda a: ufunc.reduce(a, long, keepdims=True), [x], result.shape, x.dtype
     )

@@ -1,70 +1,82 @@
 """The functions of `scalars` on elements that are formulas, such as those of a shape."""
 
+import operator
 from collections.abc import Callable
-from functools import cache
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from onnx2gpu.graph import scalars
 from onnx2gpu.graph.digest import digest
-from onnx2gpu.graph.dtypes import INT64, DType, is_float, is_integer
-from onnx2gpu.graph.sizes import Call, Expr
+from onnx2gpu.graph.dtypes import INT32, INT64, DType, is_float
+from onnx2gpu.graph.sizes import Call, Expr, Size, fit_in_32_bits
 
-_EXACT: dict[str, Callable[..., Any]] = {
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-    "neg": lambda a: -a,
-    "equal": lambda a, b: a == b,
-    "less": lambda a, b: a < b,
-    "less_equal": lambda a, b: a <= b,
+_COMPARISONS: dict[str, Callable[[Size, Size], bool]] = {
+    "equal": operator.eq,
+    "less": operator.lt,
+    "less_equal": operator.le,
+}
+_POLYNOMIALS: dict[str, Callable[..., Size]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
     "cast": lambda a: a,
 }
+_DIVISIONS: dict[str, Callable[..., Size]] = {"div": operator.floordiv, "mod": operator.mod}
+"""Python's agree with those of `scalars` where no operand is negative."""
+
+
+@dataclass(frozen=True)
+class ScalarFunction:
+    """A function of `scalars` on Python's numbers. It wraps and rounds as its types do."""
+
+    name: str
+    dtype: DType
+    types: tuple[DType, ...]
+    fixed: tuple[Any, ...]
+    """The operands, with None for each that a call supplies."""
+
+    @property
+    def __name__(self) -> str:
+        """Formulas are hashed by their functions' names."""
+        return digest(digest(self.name, self.dtype, self.types), self.fixed)
+
+    def __call__(self, *values: Any) -> Any:
+        supplied = iter(values)
+        operands = (next(supplied) if value is None else value for value in self.fixed)
+        arrays = [
+            np.asarray(value).astype(t) for value, t in zip(operands, self.types, strict=True)
+        ]
+        result = scalars.compute(self.name, self.dtype, *arrays)
+        return float(result) if is_float(self.dtype) else int(result)
 
 
 def apply_to_sizes(function: str, dtype: DType, types: tuple[DType, ...], *values: Any) -> Any:
     """Apply a function to one element of each input, keeping a polynomial where there is one."""
-    call = _scalar_function(function, dtype, types)
-    if not any(isinstance(value, Expr) for value in values):
-        return call(*values)
+    formulas = [value for value in values if isinstance(value, Expr)]
+    if not formulas:
+        return ScalarFunction(function, dtype, types, values)()
     if function == "copy":
         return values[0]
     if function == "where":
         return values[1] if values[0] else values[2]
-    # Sizes fit in 32 bits; other numbers may wrap around, which polynomials do not.
-    if (
-        all(t.kind == "i" and t.itemsize >= 4 for t in types)
-        and ((is_integer(dtype) and dtype in (INT64, np.int32)) or function in scalars.PREDICATES)
-        and all(-(2**30) <= value <= 2**30 for value in values if function == "cast")
-    ):
-        if function in _EXACT:
-            return _EXACT[function](*values)
-        if function in ("div", "mod") and values[0] >= 0 and values[1] > 0:
-            return values[0] // values[1] if function == "div" else values[0] % values[1]
-    formulas = [value for value in values if isinstance(value, Expr)]
+    if all(t in (INT32, INT64) for t in types):
+        if function in _COMPARISONS:
+            return _COMPARISONS[function](*values)
+        if dtype in (INT32, INT64) and (result := _polynomial(function, *values)) is not None:
+            return result
     fixed = tuple(None if isinstance(value, Expr) else value for value in values)
-    return Call(_with_fixed(call, fixed), *formulas).expr
+    return Call(ScalarFunction(function, dtype, types, fixed), *formulas).expr
 
 
-@cache
-def _scalar_function(function: str, dtype: DType, types: tuple[DType, ...]) -> Callable[..., Any]:
-    def call(*values: Any) -> Any:
-        arrays = [np.asarray(value).astype(t) for value, t in zip(values, types, strict=True)]
-        result = scalars.compute(function, dtype, *arrays)
-        return float(result) if is_float(dtype) else int(result)
-
-    call.__name__ = digest(function, dtype, types)  # formulas are hashed by their functions' names
-    return call
-
-
-@cache
-def _with_fixed(call: Callable[..., Any], fixed: tuple[Any, ...]) -> Callable[..., Any]:
-    """Cached, so that the same arithmetic on the same sizes gives the same formula."""
-
-    def bound(*values: Any) -> Any:
-        supplied = iter(values)
-        return call(*(next(supplied) if value is None else value for value in fixed))
-
-    bound.__name__ = digest(call.__name__, fixed)
-    return bound
+def _polynomial(function: str, *values: Size) -> Size | None:
+    """Polynomials never wrap around, and shaders evaluate them in 32 bits, so they must fit."""
+    if function in _POLYNOMIALS:
+        result = _POLYNOMIALS[function](*values)
+    elif function in _DIVISIONS and values[0] >= 0 and values[1] > 0:
+        result = _DIVISIONS[function](*values)
+    else:
+        return None
+    return result if fit_in_32_bits(*values, result) else None

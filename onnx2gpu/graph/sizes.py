@@ -32,6 +32,8 @@ class Scope:
         """Each relates an expression to zero."""
         self.floors: dict[Expr, int] = {}
         """The least values that the guards leave to expressions without a constant term."""
+        self.comparisons = 0
+        """How often its sizes were compared, with or without a new guard."""
         self.scales: tuple[float, ...] = (1.0,)
         """Inputs that the guards admit, as multiples of today's in size. For choosing tiles."""
 
@@ -201,9 +203,10 @@ class Expr:
         difference = self - other
         if isinstance(difference, int):
             return difference == 0
-        if difference.variables or never_negative(difference - 1):
+        if difference.variables:
             return False
-        if never_negative(-difference - 1):
+        difference.scope.comparisons += 1
+        if never_negative(difference - 1) or never_negative(-difference - 1):
             return False
         difference.scope.guards[difference, "==" if difference.value == 0 else "!="] = None
         return bool(difference.value == 0)
@@ -242,6 +245,17 @@ def require(decision: bool) -> None:
     """Marks a comparison that is known to hold today, and is made for the guard that it leaves."""
     if not decision:
         raise AssertionError("a guard fails for the values that it was made from")
+
+
+def fit_in_32_bits(*sizes: Size) -> bool:
+    """Only a yes leaves guards, and they set no floors, which would hide better bounds."""
+    if not all(-(2**31) <= hint(size) < 2**31 for size in sizes):
+        return False
+    for size in sizes:
+        for margin in (size + 2**31, 2**31 - 1 - size):
+            if isinstance(margin, Expr):
+                margin.scope.guards[margin, ">="] = None
+    return True
 
 
 def same(a: Size, b: Size) -> bool:
@@ -408,6 +422,7 @@ def _decide_not_negative(size: Size) -> bool:
     if isinstance(size, int):
         return size >= 0
     holds = bool(size.value >= 0)
+    size.scope.comparisons += 1
     fact = size if holds else -size - 1
     if isinstance(fact, Expr) and not never_negative(fact):
         fact.scope.guards[fact, ">="] = None

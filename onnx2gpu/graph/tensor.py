@@ -239,7 +239,7 @@ def fold(
 def dimensions(shape: Iterable[Size]) -> Shape:
     """Check a new shape. A length of zero becomes fixed, so that every formula is positive."""
     shape = tuple(shape)
-    if any(hint(length) < 0 for length in shape):
+    if any(hint(length) < 0 and length < 0 for length in shape):
         raise ModelError(f"the shape {list(shape)} has a negative length")
     return tuple(length if length >= 1 else int(length) for length in shape)
 
@@ -258,7 +258,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
                 result[axis] = length if isinstance(length, int) else current
             elif hint(current) == 1 and current == 1:
                 result[axis] = length
-            elif length != 1:
+            elif length != 1 and current != 1:
                 listed = " and ".join(str(list(shape)) for shape in shapes)
                 raise ModelError(f"the shapes {listed} cannot be broadcast together")
     return tuple(result)

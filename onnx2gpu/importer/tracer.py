@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias
 
 from onnx2gpu.graph.host import NotOnHost, read_ints
-from onnx2gpu.graph.sizes import hint
+from onnx2gpu.graph.sizes import Scope, hint
 from onnx2gpu.graph.tensor import Tensor, ancestry, constant, origin
 from onnx2gpu.importer import operators as operators  # registers them
 from onnx2gpu.importer.constants import initializer_tensor
@@ -35,6 +35,16 @@ class NeedsHost(Exception):
         self.values = values
 
 
+class NodeError(ModelError):
+    """A node refused its operands. Either the model is at fault, or what it was fed."""
+
+    def __init__(self, message: str, node: str, compared_sizes: bool | None) -> None:
+        super().__init__(message)
+        self.node = node
+        self.compared_sizes = compared_sizes
+        """Whether it compared sizes that vary between calls. None if the host ran it."""
+
+
 def operator_of(node: Node) -> Operator:
     operator = lookup(node.operator, node.opset)
     if operator is None:
@@ -59,13 +69,19 @@ def bind_outputs(node: Node, results: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def blaming(node: Node) -> Iterator[None]:
-    """Name the node in whatever goes wrong."""
+def blaming(node: Node, scope: Scope | None = None) -> Iterator[None]:
+    """Name the node in a refusal. `scope` has the open sizes, if the node is being traced."""
     place = f"node {node.name!r} ({node.operator})"
+    comparisons = scope and scope.comparisons
     try:
         yield
-    except (ModelError, UnsupportedError) as error:
-        raise type(error)(f"{place}: {error}") from None
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{place}: {error}") from None
+    except NodeError as error:  # of a node in its body
+        raise NodeError(f"{place}: {error}", error.node, error.compared_sizes) from None
+    except ModelError as error:
+        compared_sizes = None if scope is None else scope.comparisons != comparisons
+        raise NodeError(f"{place}: {error}", node.name, compared_sizes) from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"{place} has inputs or attributes that do not fit: {error}") from error
 
@@ -73,9 +89,9 @@ def blaming(node: Node) -> Iterator[None]:
 class Tracer:
     """`outer` gives the values that were not computed by a traced node, or raises `KeyError`."""
 
-    def __init__(self, outer: Callable[[str], Traced]) -> None:
+    def __init__(self, outer: Callable[[str], Traced], scope: Scope) -> None:
         self.values: dict[str, Traced] = {}
-        self._outer = outer
+        self._outer, self._scope = outer, scope
 
     def __getitem__(self, name: str) -> Traced:
         return self.values[name] if name in self.values else self._outer(name)
@@ -90,7 +106,7 @@ class Tracer:
         inputs = {name: self[name] for name in node.inputs if name}
         token = origin.set(node.name)
         try:
-            with blaming(node):
+            with blaming(node, self._scope):
                 results = bind_outputs(node, self._apply(node, operator, inputs))
                 for result in results.values():
                     _check_size(result)
@@ -122,7 +138,7 @@ class Tracer:
         """Inline the branch that is taken, if the host can tell which."""
         condition = self[node.inputs[0]]
         try:
-            with blaming(node):
+            with blaming(node, self._scope):
                 if not isinstance(condition, Tensor) or condition.size != 1:
                     raise ModelError("its condition must be a tensor of one element")
                 (taken,) = read_ints(condition)
@@ -131,7 +147,7 @@ class Tracer:
         branch: Body = node.attributes["then_branch" if taken else "else_branch"]
         for inner in branch.nodes:
             self.trace(inner)
-        with blaming(node):
+        with blaming(node, self._scope):
             self.values.update(bind_outputs(node, tuple(self[name] for name in branch.outputs)))
 
 

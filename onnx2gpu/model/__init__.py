@@ -87,6 +87,10 @@ class Body:
     nodes: tuple[Node, ...]
 
 
+def bodies_of(node: Node) -> list[Body]:
+    return [value for value in node.attributes.values() if isinstance(value, Body)]
+
+
 @dataclass(frozen=True)
 class Metadata:
     """What the model says about itself, under ONNX Runtime's names."""

@@ -1,3 +1,5 @@
+import math
+from fractions import Fraction
 from itertools import combinations
 
 import numpy as np
@@ -90,6 +92,57 @@ def test_reduction_kernels(row, precision):
 @table(ROWS)
 def test_reduction(row):
     row.check()
+
+
+def each_row(function):
+    """An oracle in Python's unbounded integers, which saturates at the end."""
+
+    def oracle(x):
+        return np.array(
+            [[min(function(row), np.iinfo(x.dtype).max)] for row in x.tolist()], x.dtype
+        )
+
+    return formula(oracle)
+
+
+def extreme_rows(dtype, length):
+    """Rows of every magnitude, and those where the plain formulas go wrong."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    rows = np.random.default_rng(0).integers(low, high, (8 * dtype().itemsize, length), dtype)
+    rows = rows >> np.arange(len(rows), dtype=dtype)[:, None]
+    special = [[high], [low], [high // 2 + 1], [0], [2**24 + 1, *[0] * length], [low, high, 0]]
+    return np.concatenate([rows, [np.resize(dtype(row), length) for row in special]])
+
+
+INTEGERS = pytest.mark.parametrize(
+    ("dtype", "length"), [(np.int32, 3), (np.uint32, 70), (np.int32, 50_000), (np.int64, 3)]
+)
+
+
+@INTEGERS
+def test_the_mean_of_integers_is_exact(dtype, length):
+    mean = each_row(lambda row: int(Fraction(sum(row), len(row))))
+    check(node("ReduceMean", extreme_rows(dtype, length), [1]), oracle=mean)
+
+
+@INTEGERS
+def test_the_norm_of_integers_is_exact(dtype, length):
+    rows = extreme_rows(dtype, length)
+    sizes = np.linalg.norm(np.float64(rows), axis=1)
+    rows = rows[(sizes < 2**55) | (sizes > 2**63)]  # between these, it has a float64's digits
+    norm = each_row(lambda row: math.isqrt(sum(x * x for x in row)))
+    check(node("ReduceL2", rows, [1]), oracle=norm)
+
+
+@configurations("fp16", "no-64-bits")
+def test_int32_reductions_agree_with_onnx_runtime(precision):
+    rows = extreme_rows(np.int32, 3)
+    check(*reductions(["Mean", "L2"], rows, [1]), precision=precision)
+
+
+def test_log_sum_exp_of_integers():
+    rows = np.int32([[2**24 + 1, 0, -(2**31)], [2**30 + 1] * 3, [-5, -5, -5], [-5, -99, -99]])
+    check(node("ReduceLogSumExp", rows, [1]), opset=18)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4])

@@ -1,7 +1,8 @@
 import numpy as np
+import pytest
 from onnx import TensorProto
 
-from tests.oracle import case, check_refused, node, normal, reference, table, uniform
+from tests.oracle import case, check, check_refused, const, node, normal, reference, table, uniform
 
 OPEN = [{"n": 2, "t": 5}, {"n": 3, "t": 70}, {"n": 1, "t": 1}]
 X = normal("n", "t", 6)
@@ -65,3 +66,42 @@ def test_impossible_shapes_are_refused():
     check_refused(node("Reshape", normal(2, 3), [4, -1]), "cannot reshape")
     check_refused(node("Squeeze", normal(2, 3), [0]), "length 1")
     check_refused(node("Range", np.float32(0), 5.0, 0.0), "delta is zero")
+
+
+def wrapping_arithmetic(x, dtype, big):
+    """Chains of operators on the length of `x` that leave the range of `dtype` as it grows."""
+    length, seven = node("Cast", node("Shape", x), to=dtype), const(big.dtype.type([7]))
+    scaled = node("Mul", length, const(big))
+    quotient = node("Div", scaled, seven)
+    yield from (scaled, quotient, node("Neg", scaled), node("Mod", scaled, seven))
+    yield node("Less", scaled, seven)
+    yield node("Cast", scaled, to=TensorProto.INT32)
+    yield node("Sub", scaled, node("Mul", quotient, seven))
+    yield node("Sub", node("Neg", scaled), const(big))
+    yield node("Add", length, const(big.dtype.type([np.iinfo(big.dtype).max - 2])))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "big"),
+    [
+        (TensorProto.INT32, np.int32([10**9])),
+        (TensorProto.INT64, np.int64([3 * 10**9])),
+        (TensorProto.INT64, np.int64([4 * 10**18])),
+    ],
+)
+def test_arithmetic_on_sizes_wraps_around(dtype, big):
+    x = uniform(0, 9, "n", dtype=big.dtype.type)
+    on_host = list(wrapping_arithmetic(x, dtype, big))
+    on_device = [node("Add", x, node("Cast", result, to=dtype)) for result in on_host]
+    check(*on_host, *on_device, sizes=[{"n": 2}, {"n": 3}, {"n": 1}])
+
+
+def test_a_product_of_sizes_wraps_around():
+    shape = node("Cast", node("Shape", normal("n", 1)), to=TensorProto.INT32)
+    terms = node("Add", shape, const(np.int32([0, 2**30 - 2])))
+    check(
+        node("ReduceProd", terms),
+        node("ReduceSum", terms),
+        sizes=[{"n": 2}, {"n": 3}],
+        oracle=reference,
+    )

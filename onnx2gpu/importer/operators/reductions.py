@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, TypeAlias
 
-from onnx2gpu.graph.dtypes import INT32
+from onnx2gpu.graph.dtypes import INT32, is_integer
 from onnx2gpu.graph.host import read_ints
 from onnx2gpu.graph.movement import iota, normal_axis, reshape, squeeze
 from onnx2gpu.graph.reduction import arg_extreme, mean, reduce, softmax
 from onnx2gpu.graph.sizes import product, same
 from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, where
+from onnx2gpu.importer.operators import integer_reductions
 from onnx2gpu.importer.operators.arguments import check_rank, widened
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
@@ -52,10 +53,16 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceLogSum": lambda x, axes: apply("log", _sum(widened(x), axes)),
     "ReduceLogSumExp": _log_sum_exp,
 }
+_OF_INTEGERS: dict[str, Reduction] = {
+    "ReduceMean": integer_reductions.mean,
+    "ReduceL2": integer_reductions.norm,
+    "ReduceLogSumExp": integer_reductions.log_sum_exp,
+}
 
 
 def _reduce(
     reduction: Reduction,
+    of_integers: Reduction,
     x: Tensor,
     axes_input: Tensor | None = None,
     *,
@@ -66,7 +73,7 @@ def _reduce(
     axes = axes if axes_input is None else read_ints(axes_input)
     if not axes and not noop_with_empty_axes:
         axes = range(x.rank)
-    result = cast(reduction(x, axes), x.dtype)
+    result = cast((of_integers if is_integer(x.dtype) else reduction)(x, axes), x.dtype)
     return result if keepdims else squeeze(result, *axes)
 
 
@@ -124,7 +131,7 @@ def _from_axis_on(function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis:
 
 
 for _name, _reduction in _REDUCTIONS.items():
-    operator(_name)(partial(_reduce, _reduction))
+    operator(_name)(partial(_reduce, _reduction, _OF_INTEGERS.get(_name, _reduction)))
 for _name, _function in {
     "Softmax": _softmax,
     "LogSoftmax": _log_softmax,

@@ -14,7 +14,7 @@ from onnx2gpu.importer.reader.schemas import Schema, domain_name
 from onnx2gpu.importer.reader.tensors import DTYPES_BY_CODE, ELEMENT_CODES
 from onnx2gpu.importer.reader.text import NATIVE_ERRORS
 from onnx2gpu.limits import MAX_ELEMENTS, MAX_RANK
-from onnx2gpu.model import Body, Initializer, Node
+from onnx2gpu.model import Initializer, Node, bodies_of
 
 
 class Types:
@@ -78,8 +78,7 @@ class Types:
         return known
 
     def _infer(self, node: Node, proto: NodeProto, schema: Schema | None) -> list[TypeProto]:
-        bodies = [value for value in node.attributes.values() if isinstance(value, Body)]
-        if bodies:
+        if bodies := bodies_of(node):
             results = bodies[0].outputs[node.operator == "Loop" :]
             return [_without_shape(self._type(name)) for name in results]
         types = {name: self._type(name) for name in node.inputs if name}
