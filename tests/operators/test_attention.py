@@ -1,5 +1,7 @@
 import numpy as np
+import pytest
 
+from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import (
     Example,
     case,
@@ -55,16 +57,39 @@ def rotary(x, positions, pairs, **attributes):
     return node("com.microsoft.RotaryEmbedding", x, positions, *angles(pairs), **attributes)
 
 
-def grouped(new, capacity, lengths, *operands, packed=False, **attributes):
-    batch = len(lengths)
-    tokens = [normal(batch, new, width) for width in ([128] if packed else [64, 32, 32])]
-    # What lies in the cache beyond a sequence's end is unspecified, so it starts as zeros.
-    filled = np.arange(capacity)[:, None] < np.reshape(lengths, (-1, 1, 1, 1)) - new
-    past = np.random.default_rng(1).normal(size=(2, batch, 2, capacity, 16)).astype("f4") * filled
+def shared_buffer(used, *operands, new=1, beams=None, unused=0.0):
+    buffers = cache(4, 8, [used] * 4, unused), cache(4, 8, [used] * 4, unused, seed=2)
+    return node(
+        "com.microsoft.MultiHeadAttention",
+        *(normal(4, new, 32) for _ in range(3)),
+        *[*operands, None, None, None][:3],
+        *buffers,
+        ints(used),
+        None if beams is None else uniform(0, beams, 4 // beams, beams, 8, dtype=np.int32),
+        num_heads=2,
+        unidirectional=1,
+        outputs=3,
+    )
+
+
+def cache(batch, capacity, filled, unused, seed=1):
+    """Two heads of 16, which hold `unused` after the first `filled` entries of each sequence."""
+    entries = np.random.default_rng(seed).normal(size=(batch, 2, capacity, 16)).astype("f4")
+    is_filled = np.arange(capacity)[:, None] < np.reshape(filled, (-1, 1, 1, 1))
+    return np.where(is_filled, entries, np.float32(unused))
+
+
+def grouped(new, capacity, lengths, *operands, packed=False, keys=None, past=None, **attributes):
+    batch, keys = len(lengths), new if keys is None else keys
+    tokens = [normal(batch, new, 64), normal(batch, keys, 32), normal(batch, keys, 32)]
+    filled = np.subtract(lengths, keys)
     return node(
         "com.microsoft.GroupQueryAttention",
-        *[*tokens, None, None][:3],
-        *past,
+        *([normal(batch, new, 128), None, None] if packed else tokens),
+        *(
+            past
+            or [cache(batch, capacity, filled, np.nan), cache(batch, capacity, filled, np.inf, 2)]
+        ),
         ints(*lengths) - 1,
         ints(max(lengths)),
         *operands,
@@ -72,6 +97,26 @@ def grouped(new, capacity, lengths, *operands, packed=False, **attributes):
         kv_num_heads=2,
         **{"outputs": 3} | attributes,
     )
+
+
+def quantised(new, capacity, lengths, bits, scales, **options):
+    shape = len(lengths), 2, capacity, 2 * bits
+    low, dtype = (-128, np.int8) if bits == 8 else (0, np.uint8)
+    kind = "PER_CHANNEL" if scales[1:] else "PER_TENSOR"
+    return grouped(
+        *(new, capacity, lengths, *[None] * 5),
+        *(const(uniform(2.0**-bits, 2.0 ** (2 - bits), *scales)) for _ in range(2)),
+        past=[uniform(low, low + 256, *shape, dtype=dtype) for _ in range(2)],
+        k_quant_type=kind,
+        v_quant_type=kind,
+        kv_cache_bit_width=bits,
+        **options,
+    )
+
+
+def multimodal(x, **attributes):
+    positions = uniform(0, 20, 3, 2, 3, dtype=np.int64)
+    return node("com.microsoft.MRotaryEmbedding", x, positions, *angles(8), **attributes)
 
 
 CONTRIB = {
@@ -94,17 +139,48 @@ CONTRIB = {
         ),
         sizes=GROWING,
     ),
+    "lengths-lightly-masked": multi_head(None, ints(5, 2), mask_filter_value=-2.0),
+    "one-causal-query": node(
+        "com.microsoft.MultiHeadAttention",
+        *(normal(2, 1, 16), normal(2, 5, 16), normal(2, 5, 16)),
+        num_heads=2,
+        unidirectional=1,
+    ),
+    "shared-buffer": shared_buffer(3, const(normal(96)), beams=1, unused=np.nan),
+    "beams": shared_buffer(5, None, padding(4, 6), normal(1, 2, 1, 6), beams=2, unused=np.inf),
+    "projected-mask-of-one-key": projected(ints([1], [0])),
     "projected": projected(ints(4, 2), width=40, qkv_hidden_sizes=[16, 16, 8]),
     "projected-left-padding": projected(ints(4, 3, 1, 0), None, normal(2, 2, 4, 4)),
     "projected-past": projected(padding(2, 7), normal(2, 2, 2, 3, 8), unidirectional=1, outputs=2),
     "rotary": rotary(normal(2, 3, 16), uniform(0, 20, 2, 3, dtype=np.int64), 4),
     "rotary-offset": rotary(normal(2, 2, 3, 8), np.int64([7]), 4, interleaved=1),
     "rotary-part": rotary(normal(2, 3, 16), np.int64([2]), 2, num_heads=2, rotary_embedding_dim=4),
+    "multimodal": multimodal(normal(2, 3, 32), mrope_section=[2, 3, 3], num_heads=2),
+    "multimodal-in-turns": multimodal(
+        normal(2, 3, 48),
+        mrope_section=[5, 2, 1],
+        mrope_layout=1,
+        interleaved=1,
+        num_heads=2,
+        rotary_embedding_dim=16,
+    ),
     "grouped-prompt": grouped(5, 0, [5, 5], *angles(8), do_rotary=1),
     "grouped-step": grouped(1, 6, [7, 4], *angles(8), do_rotary=1, rotary_interleaved=1),
     "grouped-fixed-cache": grouped(3, 12, [8], packed=True, local_window_size=3, softcap=2.0),
     "grouped-sink": grouped(2, 3, [5], None, None, None, normal(1, 4, 2, 5), const(normal(4))),
     "grouped-smooth": grouped(2, 3, [5], smooth_softmax=1),
+    "grouped-padded-prompt": grouped(5, 6, [5, 2], local_window_size=2),
+    "grouped-not-causal": grouped(2, 7, [5], causal=0),
+    "grouped-first-positions": grouped(
+        3, 0, [3, 3], *angles(8), np.int64([[2, 2, 3], [7, 1, 9]]), do_rotary=1
+    ),
+    "grouped-later-positions": grouped(2, 3, [5], *angles(8), np.int64([[7, 2]]), do_rotary=1),
+    "borrowed-step": grouped(1, 9, [7, 4], *angles(8), keys=0, do_rotary=1),
+    "borrowed-prompt": grouped(4, 4, [4, 3], *angles(8), keys=0, do_rotary=1, local_window_size=2),
+    "int8-prompt": quantised(3, 0, [3, 3], 8, (1,)),
+    "int8-step": quantised(1, 8, [6, 3], 8, (1, 2, 1, 16)),
+    "int4-chunk": quantised(2, 3, [5], 4, (1, 2, 1, 16), packed=True),
+    "int4-borrowed": quantised(1, 6, [5], 4, (1,), keys=0),
 }
 
 
@@ -113,18 +189,94 @@ def test_contrib(row):
     row.check()
 
 
+@configurations("fp16", "no-matrices")
+@pytest.mark.parametrize(("new", "lengths"), [(1, [20, 3]), (12, [30])])
+def test_unused_slots_may_hold_anything(precision, new, lengths):
+    check(grouped(new, 40, lengths), precision=precision)
+
+
+def without_rubbish(model, feeds):
+    """ONNX Runtime multiplies unused values by 0, which does not hide them."""
+    return onnx_runtime(model, {k: np.nan_to_num(x, posinf=0) for k, x in feeds.items()})
+
+
+def with_valid_lengths(operator, queries, *operands, **attributes):
+    k, v = cache(2, 20, [13, 5], np.inf), cache(2, 20, [13, 5], np.nan, seed=2)
+    return case(node(operator, queries, k, v, *operands, **attributes), opset=24)
+
+
+VALID_LENGTHS = {
+    "onnx": with_valid_lengths(
+        "Attention", normal(2, 4, 3, 16), None, None, None, np.int64([13, 5]), is_causal=1
+    ),
+    "onnx-step": with_valid_lengths(
+        "Attention", normal(2, 2, 1, 16), normal(1, 20), None, None, np.int64([13, 5]), softcap=2.0
+    ),
+    "multi-head": with_valid_lengths(
+        "com.microsoft.MultiHeadAttention", normal(2, 3, 32), None, ints(13, 5), num_heads=2
+    ),
+}
+
+
+@configurations("fp32", "fp16")
+@table(VALID_LENGTHS)
+def test_keys_after_a_valid_length_may_hold_anything(precision, row):
+    row.check(oracle=without_rubbish, precision=precision)
+
+
+def test_a_prompts_padding_may_hold_anything():
+    k, v = (cache(2, 4, [4, 2], np.nan, seed).swapaxes(1, 2).reshape(2, 4, 32) for seed in (1, 2))
+    operands = normal(2, 4, 64), k, v, None, None, ints(3, 1), ints(4)
+    heads = {"num_heads": 4, "kv_num_heads": 2}
+    check(node("com.microsoft.GroupQueryAttention", *operands, outputs=3, **heads)[0])
+
+
+def test_right_padded_chunks():
+    past = [cache(2, 9, [4, 1], np.nan, seed) for seed in (1, 2)]
+    chunk = grouped(3, 9, [6, 3], *angles(8), *[None] * 7, ints(2, 2), past=past, do_rotary=1)
+    check(node("Slice", chunk, [0], [2], [1]))  # the padding's results are unspecified
+
+
+@pytest.mark.parametrize("used", [0, 3])
+def test_a_shared_buffer_takes_several_tokens(used):
+    def appended(model, feeds):
+        """ONNX Runtime's CPU kernel reads a shared buffer only for one token of a beam search."""
+        q, k, v, past_k, past_v, _ = feeds.values()
+        past = past_k[:, :, :used], past_v[:, :, :used]
+        options = {"num_heads": 2, "unidirectional": 1, "outputs": 3}
+        plain = node("com.microsoft.MultiHeadAttention", q, k, v, *[None] * 3, *past, **options)
+        example = Example(plain)
+        output, *present = onnx_runtime(example.model, example.feeds())
+        rest = past_k[:, :, used + 2 :]
+        return output, *(np.concatenate([x, rest], 2) for x in present)
+
+    check(shared_buffer(used, new=2, unused=np.nan), oracle=appended)
+
+
+@pytest.mark.skipif(not open_device().capabilities.matrix, reason="needs matrix units")
+def test_grouped_attention_reaches_the_fused_kernel():
+    prompt = grouped(12, 40, [18], *angles(8), do_rotary=1, packed=True)
+    session = check(prompt, precision="fp16")
+    kernels = [d.kernel for d in session.profile(Example(prompt).feeds(), repeats=0).dispatches]
+    assert kernels[-1] == "attention"
+    assert len(kernels) <= 5
+
+
 def test_grouped_attention_normalises_each_head():
     gains = np.linspace(0.5, 2, 32, dtype=np.float32).reshape(2, 16)
+    tables = [const(f(np.arange(40, dtype=np.float32).reshape(5, 8))) for f in (np.cos, np.sin)]
 
     def normalised_beforehand(model, feeds):
         feeds = dict(feeds)
-        for name, gain in zip(feeds, gains, strict=False):  # the query and the key
+        for name, gain, epsilon in zip(feeds, gains, (0.1, 0.5), strict=False):  # query and key
             heads = feeds[name].reshape(1, 2, -1, 16)
-            heads = heads * gain / np.sqrt((heads**2).mean(-1, keepdims=True) + 1e-6)
+            heads = heads * gain / np.sqrt((heads**2).mean(-1, keepdims=True) + epsilon)
             feeds[name] = heads.reshape(1, 2, -1)
-        return onnx_runtime(Example(grouped(2, 3, [5])).model, feeds)
+        return onnx_runtime(Example(grouped(2, 3, [5], *tables, do_rotary=1)).model, feeds)
 
-    check(grouped(2, 3, [5], *[None] * 7, *map(const, gains)), oracle=normalised_beforehand)
+    options = {"do_rotary": 1, "qk_norm_epsilon": 0.1, "k_norm_epsilon": 0.5}
+    normalising = grouped(2, 3, [5], *tables, *[None] * 5, *map(const, gains), **options)
+    check(normalising, oracle=normalised_beforehand)
 
 
 def test_writing_past_the_end_of_a_cache_is_an_error():
@@ -132,7 +284,28 @@ def test_writing_past_the_end_of_a_cache_is_an_error():
     check_refused(write, "out of range", opset=24)
 
 
-def test_refusals():
-    heads = normal(1, 3, 2, 4), normal(1, 2, 2, 4), normal(1, 2, 2, 4)
-    check_refused(node("Attention", *heads), "3 query heads cannot share 2", opset=23)
-    check_refused(projected(do_rotary=1), "do_rotary is not supported")
+REFUSED = {
+    "3 query heads cannot share 2": node(
+        "Attention", normal(1, 3, 2, 4), normal(1, 2, 2, 4), normal(1, 2, 2, 4)
+    ),
+    "do_rotary": projected(do_rotary=1),
+    "more keys than queries": multi_head(unidirectional=1),
+    "a past without present": multi_head(*[None] * 3, normal(2, 2, 1, 8), normal(2, 2, 1, 4)),
+    "leaves no room": shared_buffer(8),
+    "a bias for each beam": shared_buffer(2, None, None, normal(4, 2, 1, 3), beams=2),
+    "wider than half": rotary(
+        normal(2, 3, 16), np.int64([2]), 4, num_heads=2, rotary_embedding_dim=4
+    ),
+    "cannot turn 8 elements": rotary(normal(2, 3, 16), np.int64([2]), 2, num_heads=2),
+    "local_window_size": grouped(2, 3, [5], local_window_size=0),
+    "3 new keys for 2 queries": grouped(2, 3, [6], keys=3),
+    "total_sequence_length of 9": grouped(2, 3, [9]),
+    "out of range": grouped(1, 3, [4, 0]),
+    "must be given together": grouped(2, 3, [5], *[None] * 7, normal(16)),
+    "needs k_scale": grouped(2, 3, [5], k_quant_type="PER_TENSOR", kv_cache_bit_width=8),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refusals(message):
+    check_refused(REFUSED[message], message, opset=23)

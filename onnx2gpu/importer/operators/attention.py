@@ -1,4 +1,4 @@
-"""Attention and what goes with it: rotary embeddings and the key-value cache.
+"""Scaled dot-product attention, in which every attention operator ends, and ONNX's Attention.
 
 Heads are kept as [batch, heads, sequence, head size].
 """
@@ -8,26 +8,62 @@ from functools import reduce as combine
 from typing import NamedTuple
 
 from onnx2gpu.graph.contraction import matmul
-from onnx2gpu.graph.dtypes import BOOL, INT32
-from onnx2gpu.graph.movement import (
-    concat,
-    iota,
-    lookup,
-    move_axis,
-    narrow,
-    normal_axis,
-    pad,
-    reindex,
-    replaced,
-    reshape,
-    take,
-    unsqueeze,
-)
+from onnx2gpu.graph.dtypes import BOOL, INT32, highest, is_float
+from onnx2gpu.graph.movement import concat, iota, move_axis, pad, reindex, replaced, reshape
 from onnx2gpu.graph.reduction import reduce, softmax
 from onnx2gpu.graph.sizes import Size
-from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, full, where
+from onnx2gpu.graph.tensor import (
+    Tensor,
+    apply,
+    broadcast_shape,
+    cast,
+    constant,
+    equal,
+    full,
+    minimum,
+    where,
+)
+from onnx2gpu.importer.operators.arguments import check_choice
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
+
+_FARTHEST = highest(INT32)
+
+
+class Visibility(NamedTuple):
+    """Which keys each query sees. Tensors hold a number for each sequence, as from `per_batch`."""
+
+    lengths: Tensor | None = None
+    """How many keys are valid."""
+    offset: "Tensor | Size" = 0
+    """The position of the first query among the keys."""
+    left: int | None = None
+    """How many keys a query sees before its own position. None is all."""
+    right: int | None = None
+    """Likewise after it, so 0 is causal."""
+
+    def mask(self, queries: Size, keys: Size) -> Tensor | None:
+        """True where a query sees a key, or None if all do."""
+        key, query = iota(keys, INT32), iota(queries, INT32, trailing=1) + self.offset
+        conditions = []
+        if self.lengths is not None:
+            conditions.append(key < self.lengths)
+        if self.right is not None:
+            conditions.append(key - query <= min(self.right, _FARTHEST))
+        if self.left is not None:
+            conditions.append(query - key <= min(self.left, _FARTHEST))
+        return combine(Tensor.__and__, conditions) if conditions else None
+
+    def blind(self, queries: Size, keys: Size) -> Tensor:
+        """True for the queries that see no key."""
+        query = iota(queries, INT32, trailing=1) + self.offset
+        lengths = constant(keys, INT32) if self.lengths is None else minimum(self.lengths, keys)
+        blind = lengths <= 0
+        if self.right is not None:
+            blind = blind | (-query > min(self.right, _FARTHEST))
+        if self.left is not None:
+            blind = blind | (query - (lengths - 1) > min(self.left, _FARTHEST))
+        return blind
 
 
 class Attended(NamedTuple):
@@ -37,6 +73,7 @@ class Attended(NamedTuple):
     scaled: Tensor
     capped: Tensor
     biased: Tensor
+    masked: Tensor
     weights: Tensor
 
 
@@ -44,17 +81,50 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    bias: Tensor | None,
-    scale: float | None,
+    visibility: Visibility,
+    *,
+    bias: Tensor | None = None,
+    scale: float | None = None,
     softcap: float = 0.0,
+    sink: Tensor | None = None,
+    zero_if_blind: bool = False,
+    unused_are_finite: bool = False,
 ) -> Attended:
-    """Scaled dot-product attention. Neighbouring heads of `q` may share one of `k` and `v`."""
+    """Neighbouring heads of `q` may share one of `k` and `v`.
+
+    A `sink` is one more score for each head, which takes part in the softmax and has no value.
+    A query that sees no key gives NaN, or zeros with `zero_if_blind`. Keys after the valid
+    ones may hold anything, and so may their values unless `unused_are_finite`.
+    """
+    _check_operands(q, k, v, bias)
     k, v = _shared(k, q.shape[1]), _shared(v, q.shape[1])
+    if visibility.lengths is not None and not unused_are_finite:  # a weight of 0 would not hide NaN
+        v = where(iota(v.shape[2], INT32, trailing=1) < visibility.lengths, v, 0)
     scaled = matmul(q, move_axis(k, -1, -2)) * (scale or 1 / math.sqrt(int(q.shape[-1]) or 1))
     capped = softcap * apply("tanh", scaled * (1 / softcap)) if softcap > 0 else scaled
     biased = capped if bias is None else capped + bias
-    weights = softmax(biased, [-1])
-    return Attended(matmul(weights, v), scaled, capped, biased, weights)
+    visible = visibility.mask(q.shape[2], k.shape[2])
+    masked = biased if visible is None else where(visible, biased, -math.inf)
+
+    blind = _sees_no_key(visibility, bias, q.shape[2], k.shape[2]) if zero_if_blind else None
+    weights = softmax(masked if blind is None else where(blind, 0, masked), [-1])
+    output = matmul(weights, v)
+    if sink is not None:
+        output = output * _share_beside(sink, masked)
+    if blind is not None:
+        output, weights = where(blind, 0, output), where(blind, 0, weights)
+    return Attended(output, scaled, capped, biased, masked, weights)
+
+
+def _check_operands(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> None:
+    if not is_float(q.dtype):
+        raise ModelError(f"queries must be floats, not {q.dtype}")
+    if (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]) or k.shape[:3] != v.shape[:3]:
+        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
+        raise ModelError(f"the heads of queries, keys and values do not match: {shapes}")
+    scores = (*q.shape[:3], k.shape[2])
+    if bias is not None and broadcast_shape(scores, bias.shape) != scores:
+        raise ModelError(f"a mask or bias of {list(bias.shape)} exceeds scores of {list(scores)}")
 
 
 def _shared(x: Tensor, heads: Size) -> Tensor:
@@ -64,6 +134,21 @@ def _shared(x: Tensor, heads: Size) -> Tensor:
         raise ModelError(f"{heads} query heads cannot share {x.shape[1]} key and value heads")
     group = int(heads) // int(x.shape[1])
     return reindex(x, replaced(x.shape, 1, heads), lambda p: replaced(p, 1, p[1] // group))
+
+
+def _sees_no_key(visibility: Visibility, bias: Tensor | None, queries: Size, keys: Size) -> Tensor:
+    if bias is None:
+        return visibility.blind(queries, keys)
+    visible = visibility.mask(queries, keys)
+    bias = bias if visible is None else where(visible, bias, -math.inf)
+    return equal(reduce("max", bias, [-1]) if bias.rank else bias, -math.inf)
+
+
+def _share_beside(sink: Tensor, scores: Tensor) -> Tensor:
+    """The weight that is left to the keys when one more score takes part in the softmax."""
+    largest = reduce("max", scores, [-1])
+    total = reduce("add", apply("exp", scores - largest), [-1])
+    return total / (total + apply("exp", reshape(sink, [-1, 1, 1]) - largest))
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -84,22 +169,16 @@ def appended(past: Tensor | None, x: Tensor) -> Tensor:
     return x if past is None else concat([past, x], 2)
 
 
-def per_batch(x: Tensor) -> Tensor:
-    """Positions, one for each entry of the batch, to broadcast against the scores."""
+def per_batch(name: str, x: Tensor, q: Tensor) -> Tensor:
+    """Positions, one for each sequence of `q`, shaped to broadcast against the scores."""
+    if is_float(x.dtype) or x.size != q.shape[0]:
+        raise ModelError(f"{name} must be {q.shape[0]} integers, not {x.dtype} {list(x.shape)}")
     return reshape(cast(x, INT32), [x.size, 1, 1, 1])
 
 
-def distances(q: Tensor, k: Tensor, offset: "Tensor | Size") -> Tensor:
-    """How far each key lies before each query, if the first query is at `offset`."""
-    return iota(q.shape[2], INT32, trailing=1) + offset - iota(k.shape[2], INT32)
-
-
-def masked(bias: Tensor | None, conditions: list[Tensor], like: Tensor) -> Tensor | None:
-    """Make the bias minus infinity wherever a condition fails."""
-    if not conditions:
-        return bias
-    bias = full((), 0, like.dtype) if bias is None else bias
-    return where(combine(Tensor.__and__, conditions), bias, -math.inf)
+def check_together(**inputs: Tensor | None) -> None:
+    if len({x is None for x in inputs.values()}) > 1:
+        raise ModelError(f"{' and '.join(inputs)} must be given together")
 
 
 @operator("Attention", since=23)
@@ -122,113 +201,41 @@ def attention(
     softmax_precision: int = 0,  # kernels compute in float32 at least
     qk_matmul_output_mode: int = 0,
 ) -> tuple[Tensor, ...]:
-    if (past_key is None) != (past_value is None):
-        raise ModelError("past_key and past_value must be given together")
-    if qk_matmul_output_mode not in range(4):
-        raise ModelError(f"qk_matmul_output_mode {qk_matmul_output_mode} is not from 0 to 3")
+    check_together(past_key=past_key, past_value=past_value)
+    check_choice("qk_matmul_output_mode", qk_matmul_output_mode, range(4))
     q = split_heads(query, q_num_heads)
     k = appended(past_key, split_heads(key, kv_num_heads))
     v = appended(past_value, split_heads(value, kv_num_heads))
 
-    bias, conditions = None, []
-    offset: Tensor | Size = 0 if past_key is None else past_key.shape[2]
+    visibility = Visibility(
+        offset=0 if past_key is None else past_key.shape[2],
+        left=left_window_size if left_window_size >= 0 else None,
+        right=0 if is_causal else right_window_size if right_window_size >= 0 else None,
+    )
     if nonpad_kv_seqlen is not None:
-        offset = per_batch(nonpad_kv_seqlen) - q.shape[2]
-        conditions.append(iota(k.shape[2], INT32) < per_batch(nonpad_kv_seqlen))
-    if attn_mask is not None:
-        if attn_mask.rank and attn_mask.shape[-1] < k.shape[2]:
-            fill = 0 if attn_mask.dtype == BOOL else -math.inf
-            attn_mask = pad(attn_mask, [0], [k.shape[2] - attn_mask.shape[-1]], fill)
-        if attn_mask.dtype == BOOL:
-            conditions.append(attn_mask)
-        else:
-            bias = cast(attn_mask, q.dtype)
-    may_hide_all = bool(conditions) or bias is not None or left_window_size >= 0
-    behind, farthest = distances(q, k, offset), 2**31 - 1
-    if is_causal or right_window_size >= 0:
-        conditions.append(behind >= (0 if is_causal else -min(right_window_size, farthest)))
-    if left_window_size >= 0:
-        conditions.append(behind <= min(left_window_size, farthest))
-    bias = masked(bias, conditions, q)
-
-    if bias is None or not may_hide_all:
-        output, *stages = attend(q, k, cast(v, q.dtype), bias, scale, softcap)
-    else:  # a query that sees no key gives zeros
-        blind = equal(reduce("max", bias, [-1]) if bias.rank else bias, -math.inf)
-        result = attend(q, k, cast(v, q.dtype), where(blind, 0, bias), scale, softcap)
-        output, weights = where(blind, 0, result.output), where(blind, 0, result.weights)
-        stages = [result.scaled, result.capped, result.capped + bias, weights]
-    return join_heads(output) if query.rank == 3 else output, k, v, stages[qk_matmul_output_mode]
+        lengths = per_batch("nonpad_kv_seqlen", nonpad_kv_seqlen, q)
+        visibility = visibility._replace(lengths=lengths, offset=lengths - q.shape[2])
+    bias = None if attn_mask is None else _as_bias(attn_mask, q, k.shape[2])
+    may_hide_all = any(x is not None for x in (bias, visibility.lengths, visibility.left))
+    result = attend(
+        q,
+        k,
+        cast(v, q.dtype),
+        visibility,
+        bias=bias,
+        scale=scale,
+        softcap=softcap,
+        zero_if_blind=may_hide_all,
+    )
+    scores = result.scaled, result.capped, result.masked, result.weights
+    output = join_heads(result.output) if query.rank == 3 else result.output
+    return output, k, v, scores[qk_matmul_output_mode]
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
-    """Turn pairs at the start of each head by the angles of [batch, sequence, pairs]."""
-    *outer, size = x.shape
-    if cos.rank != 3 or cos.shape != sin.shape or 2 * cos.shape[2] > size:
-        raise ModelError(f"angles of {list(cos.shape)} do not fit heads of {list(x.shape)}")
-    count = cos.shape[2]
-    side = -1 if interleaved else -2
-    pairs = reshape(narrow(x, -1, 0, 2 * count), [*outer, *replaced((count, count), side, 2)])
-    cos, sin = (unsqueeze(cast(table, x.dtype), 1, side) for table in (cos, sin))
-    signs = cast(2 * iota(2, INT32, trailing=-1 - side) - 1, x.dtype)
-    turned = pairs * cos + narrow(pairs, side, 1, 2, -1) * signs * sin
-    rest = narrow(x, -1, 2 * count, size - 2 * count)
-    return concat([reshape(turned, [*outer, 2 * count]), rest], -1)
-
-
-@operator("RotaryEmbedding", since=23)
-def rotary_embedding(
-    x: Tensor,
-    cos_cache: Tensor,
-    sin_cache: Tensor,
-    position_ids: Tensor | None = None,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-) -> Tensor:
-    heads = split_heads(x, num_heads)
-    turned = rotary_embedding_dim or heads.shape[-1]
-    if not cos_cache.rank or 2 * cos_cache.shape[-1] != turned:
-        raise ModelError(f"a cache of {list(cos_cache.shape)} cannot turn {turned} elements")
-    if position_ids is not None:
-        cos_cache, sin_cache = take(cos_cache, position_ids, 0), take(sin_cache, position_ids, 0)
-    result = rotate(heads, cos_cache, sin_cache, interleaved)
-    return join_heads(result) if x.rank == 3 else result
-
-
-def overwrite(cache: Tensor, update: Tensor, sources: Tensor, axis: int) -> Tensor:
-    """Take each element from position `sources` along an axis of `update`, where there is one."""
-    if update.is_empty:
-        return cache
-    inside = (sources >= 0) & (sources < update.shape[axis])
-    coordinates: list[Tensor | int] = list(range(cache.rank))
-    coordinates[axis] = where(inside, sources, 0)
-    return where(inside, lookup(update, coordinates, cache.shape), cache)
-
-
-@operator("TensorScatter")
-def tensor_scatter(
-    cache: Tensor,
-    update: Tensor,
-    write_indices: Tensor | None = None,
-    *,
-    axis: int = -2,
-    mode: str = "linear",
-) -> Tensor:
-    axis = normal_axis(axis, cache.rank)
-    if not axis or mode not in ("linear", "circular"):
-        raise ModelError(f"cannot write along axis {axis} in the mode {mode!r}")
-    capacity = cache.shape[axis]
-    if replaced(update.shape, axis, capacity) != cache.shape or update.shape[axis] > capacity:
-        raise ModelError(f"an update of {list(update.shape)} does not fit {list(cache.shape)}")
-    sources = iota(capacity, INT32, trailing=cache.rank - axis - 1)
-    if write_indices is None or update.is_empty:
-        return overwrite(cache, update, sources, axis)
-    starts = reshape(write_indices, [cache.shape[0], *[1] * (cache.rank - 1)])
-    if mode == "circular":
-        return overwrite(cache, update, (sources - cast(starts, INT32)) % capacity, axis)
-    # Looking the start up among those that fit makes any other an error when the model runs.
-    fitting = iota(capacity - update.shape[axis] + 1, INT32)
-    starts = take(fitting, where(starts < 0, capacity + 1, starts), 0)
-    return overwrite(cache, update, sources - starts, axis)
+def _as_bias(mask: Tensor, q: Tensor, keys: Size) -> Tensor:
+    """A mask that is too short hides the remaining keys."""
+    if mask.rank and mask.shape[-1] < keys:
+        mask = pad(mask, [0], [keys - mask.shape[-1]], 0 if mask.dtype == BOOL else -math.inf)
+    if mask.dtype == BOOL:
+        return where(mask, full((), 0, q.dtype), -math.inf)
+    return cast(mask, q.dtype)

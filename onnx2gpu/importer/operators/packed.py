@@ -17,6 +17,7 @@ from onnx2gpu.graph.movement import (
 from onnx2gpu.graph.sizes import ceil_div
 from onnx2gpu.graph.tensor import Constant, Tensor, apply, cast, constant, expand, full, where
 from onnx2gpu.importer.constants import FourBit
+from onnx2gpu.importer.operators.arguments import check_rank
 from onnx2gpu.importer.operators.quantization import spread
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
@@ -24,19 +25,20 @@ from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
 def unpack(rows: Tensor, bits: int, run: int = 1) -> Tensor:
     """Split each row of bytes into codes: the lowest bits of `run` bytes, then their next bits."""
+    check_rank(rows, 1)
     if bits == 8:
         return rows
-    count, length = rows.shape
+    *outer, length = rows.shape
     if run == 1 and isinstance(rows, Constant) and length % UINT32.itemsize == 0:
         rows = _as_words(rows)
     shifts = constant(np.arange(0, 8 * rows.dtype.itemsize, bits)[:, None], rows.dtype)
-    codes = apply("shift_right", reshape(rows, [count, rows.shape[1] // run, 1, run]), shifts)
-    return reshape(cast(codes & (1 << bits) - 1, UINT8), [count, length * 8 // bits])
+    codes = apply("shift_right", reshape(rows, [*outer, rows.shape[-1] // run, 1, run]), shifts)
+    return reshape(cast(codes & (1 << bits) - 1, UINT8), [*outer, length * 8 // bits])
 
 
 def _as_words(rows: Constant) -> Tensor:
     """One load then serves a whole vector of codes."""
-    shape = rows.shape[0], rows.shape[1] // UINT32.itemsize
+    shape = (*rows.shape[:-1], rows.shape[-1] // UINT32.itemsize)
     key = digest("words", rows.key)
     return Constant(key, shape, UINT32, lambda: np.ascontiguousarray(rows.load()).view("<u4"))
 
@@ -94,15 +96,12 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
-    def unpacked(x: Tensor) -> Tensor:
-        return reshape(unpack(reshape(x, [-1, x.shape[-1]]), bits), [*x.shape[:-1], -1])
-
     is_bytes = not isinstance(data, FourBit)
     if is_bytes and (data.dtype != UINT8 or bits not in (2, 4, 8)):
         raise UnsupportedError(
             "the data must be 4-bit constants, or bytes of 2-, 4- or 8-bit codes"
         )
-    codes = unpacked(data) if is_bytes else data
+    codes = unpack(data, bits) if is_bytes else data
     axis, blocked = normal_axis(gather_axis, codes.rank), normal_axis(quantize_axis, codes.rank)
     blocks = replaced(codes.shape, blocked, ceil_div(codes.shape[blocked], block_size))
     # Unlike in Gather, an index out of range gives zeros.
@@ -116,7 +115,7 @@ def gather_block_quantized(
     zero: Tensor | int = 1 << (bits - 1) if is_bytes else 0
     if zero_points is not None:
         zero = picked(
-            narrow(unpacked(zero_points), -1, 0, scales.shape[-1]) if is_bytes else zero_points
+            narrow(unpack(zero_points, bits), -1, 0, scales.shape[-1]) if is_bytes else zero_points
         )
     real = (cast(take(codes, indices, axis), FLOAT32) - zero) * picked(scales)
     inside = reshape(inside, [*inside.shape, *[1] * (codes.rank - axis - 1)])

@@ -1,0 +1,108 @@
+"""Writing into a key-value cache of fixed size, and caches that hold quantised codes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx2gpu.graph.dtypes import FLOAT32, INT32, UINT8, DType
+from onnx2gpu.graph.movement import iota, lookup, narrow, normal_axis, replaced, reshape, take
+from onnx2gpu.graph.sizes import Size
+from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, where
+from onnx2gpu.importer.operators.arguments import check_choice
+from onnx2gpu.importer.operators.packed import unpack
+from onnx2gpu.importer.operators.quantization import saturated
+from onnx2gpu.importer.registry import operator
+from onnx2gpu_runtime.errors import ModelError
+
+_INT8 = np.dtype(np.int8)
+_NIBBLE_ZERO = 8
+
+
+def overwrite(cache: Tensor, update: Tensor, sources: Tensor, axis: int) -> Tensor:
+    """Take each element from position `sources` along an axis of `update`, where there is one."""
+    if update.is_empty:
+        return cache
+    inside = (sources >= 0) & (sources < update.shape[axis])
+    coordinates: list[Tensor | int] = list(range(cache.rank))
+    coordinates[axis] = where(inside, sources, 0)
+    return where(inside, lookup(update, coordinates, cache.shape), cache)
+
+
+def check_fits(update: Tensor, cache: Tensor, axis: int) -> None:
+    """The two may differ only in their length along the axis."""
+    if update.rank != cache.rank or replaced(update.shape, axis, cache.shape[axis]) != cache.shape:
+        raise ModelError(f"an update of {list(update.shape)} does not fit {list(cache.shape)}")
+    if update.dtype != cache.dtype:
+        raise ModelError(f"a cache of {cache.dtype} cannot hold {update.dtype}")
+
+
+def below(positions: Tensor, limit: Size) -> Tensor:
+    """The positions as int32. Any that is not from 0 to `limit` - 1 fails when the model runs."""
+    return take(iota(limit, INT32), where(positions < 0, limit, positions), 0)
+
+
+@operator("TensorScatter")
+def tensor_scatter(
+    cache: Tensor,
+    update: Tensor,
+    write_indices: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Tensor:
+    axis = normal_axis(axis, cache.rank)
+    if not axis or mode not in ("linear", "circular"):
+        raise ModelError(f"cannot write along axis {axis} in the mode {mode!r}")
+    check_fits(update, cache, axis)
+    capacity = cache.shape[axis]
+    if update.shape[axis] > capacity:
+        raise ModelError(f"an update of {list(update.shape)} exceeds {list(cache.shape)}")
+    sources = iota(capacity, INT32, trailing=cache.rank - axis - 1)
+    if write_indices is None or update.is_empty:
+        return overwrite(cache, update, sources, axis)
+    starts = reshape(write_indices, [cache.shape[0], *[1] * (cache.rank - 1)])
+    if mode == "circular":
+        return overwrite(cache, update, (sources - cast(starts, INT32)) % capacity, axis)
+    starts = below(starts, capacity - update.shape[axis] + 1)
+    return overwrite(cache, update, sources - starts, axis)
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """How heads are stored: as they are, as int8, or as pairs of 4-bit codes in a byte."""
+
+    dtype: DType
+    """Of the heads."""
+    scale: Tensor | None = None
+    bits: int = 0
+
+    @classmethod
+    def of(cls, heads: Tensor, quant_type: str, scale: Tensor | None, bits: int) -> "CacheFormat":
+        check_choice("the cache's quant_type", quant_type, ("NONE", "PER_TENSOR", "PER_CHANNEL"))
+        if quant_type == "NONE":
+            return cls(heads.dtype)
+        check_choice("kv_cache_bit_width", bits, (4, 8))
+        if scale is None:
+            raise ModelError("a quantised cache needs k_scale and v_scale")
+        if bits == 4 and heads.shape[3] % 2:
+            raise ModelError(f"heads of {heads.shape[3]} 4-bit codes do not fill whole bytes")
+        shape = () if quant_type == "PER_TENSOR" else (heads.shape[1], 1, heads.shape[3])
+        return cls(heads.dtype, reshape(cast(scale, FLOAT32), shape), bits)
+
+    def encode(self, heads: Tensor) -> Tensor:
+        if self.scale is None:
+            return heads
+        # ONNX Runtime multiplies by the reciprocal, which rounds otherwise than dividing.
+        inverse = where(equal(self.scale, 0), 1, apply("exact_div", 1, self.scale))
+        codes = saturated(cast(heads, FLOAT32) * inverse, None, _INT8, four_bit=self.bits == 4)
+        if self.bits == 8:
+            return codes
+        nibbles = cast(codes, INT32) + _NIBBLE_ZERO
+        low, high = (narrow(nibbles, 3, i, heads.shape[3] // 2, 2) for i in range(2))
+        return cast(low + 16 * high, UINT8)
+
+    def decode(self, cache: Tensor) -> Tensor:
+        if self.scale is None:
+            return cache
+        codes = cast(unpack(cache, self.bits), FLOAT32)
+        return cast((codes - _NIBBLE_ZERO if self.bits == 4 else codes) * self.scale, self.dtype)
