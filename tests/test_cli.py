@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from onnx.parser import parse_model
 
 import onnx2gpu
-from onnx2gpu.cli import main
+from onnx2gpu.cli import device_check, main
 from onnx2gpu.cli.verify import difference
 from onnx2gpu.importer.operators import activations
 from tests.oracle import assert_close, onnx_runtime
@@ -254,6 +254,20 @@ def test_tuning_shows_its_progress(monkeypatch):
     result = cli("verify", "product.onnx", "--tune")
     assert "round 1 of" in result.stderr
     assert "round" not in result.stdout
+
+
+@pytest.mark.slow
+def test_every_kernel_passes_the_device_check():
+    assert report("devices", "--check")["passed"]
+
+
+def test_the_device_check_names_a_wrong_kernel(monkeypatch):
+    cases = {name: device_check.CASES[name] for name in ("softmax", "pooling")}
+    monkeypatch.setattr(device_check, "CASES", cases)
+    monkeypatch.setitem(device_check.TOLERANCES, "fp32", 0)  # which only the maximum meets
+    (device, *_) = report("devices", "--check", status=1)["devices"]
+    failed = [(row["kernel"], row["precision"]) for row in device["checks"] if not row["passed"]]
+    assert failed == [("softmax", "fp32")]
 
 
 def test_verify_passes_and_names_the_first_wrong_node(monkeypatch):

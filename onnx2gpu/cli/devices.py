@@ -1,22 +1,72 @@
 """`onnx2gpu devices`."""
 
-from dataclasses import asdict
+import platform
+import sys
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
 
 import onnx2gpu
-from onnx2gpu.cli.output import print_json, print_table, progress
+from onnx2gpu.cli.output import print_json, print_line, print_table, progress
 from onnx2gpu.cli.text import amount_text
 from onnx2gpu_runtime.capabilities import Capabilities
 from onnx2gpu_runtime.vulkan import software
 
+if TYPE_CHECKING:
+    from onnx2gpu_runtime.devices.discovery import DeviceInfo
 
-def devices(install_software: bool, install_validation: bool, as_json: bool) -> None:
+
+def devices(install_software: bool, install_validation: bool, check: bool, as_json: bool) -> None:
     if install_software or install_validation:
         with progress(f"Installing the software driver in {software.prefix()}"):
             software.install(validation=install_validation)
     found = onnx2gpu.devices()
-    if as_json:
+    if check:
+        _check(found, as_json)
+    elif as_json:
         print_json([asdict(device) for device in found])
-        return
+    else:
+        _print_devices(found)
+
+
+def _check(found: "list[DeviceInfo]", as_json: bool) -> None:
+    # Installing a driver must work without these, which need a Vulkan loader.
+    from onnx2gpu.cli.device_check import check_kernels
+    from onnx2gpu_runtime.devices.device import open_device
+
+    reports: list[dict[str, Any]] = []
+    for info in found:
+        with progress(f"Checking {info.name}") as show_state:
+            try:
+                info = replace(info, capabilities=open_device(info.index).capabilities)
+                rows = list(check_kernels(info.index, show_state))
+            except onnx2gpu.DeviceError as error:
+                rows = [{"kernel": "any", "precision": "", "passed": False, "result": str(error)}]
+        reports.append({"device": asdict(info), "checks": rows})
+        if not as_json:
+            _print_devices([info])
+            _print_checks(rows)
+    passed = all(row["passed"] for report in reports for row in report["checks"])
+    system = f"{platform.platform()}, Python {platform.python_version()}"
+    if as_json:
+        version = onnx2gpu.__version__
+        print_json({"passed": passed, "version": version, "system": system, "devices": reports})
+    else:
+        print_line(f"{'Passed' if passed else 'Failed'}: onnx2gpu {onnx2gpu.__version__}, {system}")
+    if not passed:
+        sys.exit(1)
+
+
+def _print_checks(rows: list[dict[str, Any]]) -> None:
+    cells = [
+        (row["kernel"], row["precision"], "ok" if row["passed"] else "FAILED", row["result"])
+        for row in rows
+    ]
+    print_line()
+    print_table(["Kernel", "Precision", "Verdict", "Relative error"], cells)
+    print_line()
+
+
+def _print_devices(found: "list[DeviceInfo]") -> None:
     rows = [
         (
             device.index,

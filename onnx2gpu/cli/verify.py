@@ -27,7 +27,7 @@ from onnx2gpu_runtime.errors import Error, InputError
 
 logger = logging.getLogger("onnx2gpu")
 
-_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+TOLERANCES: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2}
 
 
 def verify(
@@ -50,7 +50,7 @@ def verify(
             results = session.run(None, feed)
             described = asdict(session.device)
         has_halves = any("float16" in port.dtype.name for port in loaded.outputs)
-        limit = _TOLERANCES["fp16" if has_halves else session.precision]
+        limit = TOLERANCES["fp16" if has_halves else session.precision]
         limit = limit if tolerance is None else tolerance
         names = [port.name for port in loaded.outputs]
         errors = dict(zip(names, map(difference, results, expected), strict=True))

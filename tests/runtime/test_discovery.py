@@ -96,6 +96,7 @@ def test_bfloat16_needs_its_feature_and_the_same_shape(device):
         (quirks.AMD, "MESA_RADV", True, True),
         (quirks.AMD, "AMD_PROPRIETARY", True, False),
         (quirks.AMD, "MOLTENVK", False, False),
+        (quirks.APPLE, "MOLTENVK", True, True),
         (quirks.INTEL, "INTEL_OPEN_SOURCE_MESA", True, False),
         (quirks.QUALCOMM, "QUALCOMM_PROPRIETARY", True, False),
         (quirks.QUALCOMM, "MESA_TURNIP", False, False),
@@ -111,6 +112,28 @@ def test_quirks(vendor, driver, subgroups, matrices):
         has_1_3=True,
         query=lambda _: older_hardware,
     )
-    result = quirks.apply(adapter, Capabilities(subgroup_size=32, matrix=MatrixUnit(16, 16, 16)))
+    advertised = Capabilities(subgroup_size=32, matrix=MatrixUnit(16, 16, 16), memory_model=True)
+    result = quirks.apply(adapter, advertised)
     assert (bool(result.subgroup_size), bool(result.matrix)) == (subgroups, matrices)
-    assert result.access_qualifiers == (driver != "MOLTENVK")
+    assert result.access_qualifiers == result.memory_model == (driver != "MOLTENVK")
+
+
+@pytest.mark.parametrize(
+    ("vendor", "driver", "sizes", "can_require", "chosen"),
+    [
+        (quirks.AMD, "MESA_RADV", (32, 64), True, 32),
+        (quirks.AMD, "MESA_RADV", (64, 64), False, 64),
+        (quirks.APPLE, "MOLTENVK", (4, 32), False, 32),
+        (quirks.INTEL, "MOLTENVK", (8, 32), False, None),
+    ],
+)
+def test_subgroups_need_a_size_that_is_certain(vendor, driver, sizes, can_require, chosen):
+    adapter = SimpleNamespace(
+        features={"computeFullSubgroups"},
+        properties=SimpleNamespace(vendorID=vendor),
+        core_1_1=SimpleNamespace(subgroupSupportedOperations=-1, subgroupSupportedStages=-1),
+        core_1_2=SimpleNamespace(driverID=getattr(lib, f"VK_DRIVER_ID_{driver}")),
+        query=lambda _: SimpleNamespace(minSubgroupSize=sizes[0], maxSubgroupSize=sizes[1]),
+        can_require_subgroup_size=lambda: can_require,
+    )
+    assert survey._subgroup_size(adapter) == chosen

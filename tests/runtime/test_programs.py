@@ -2,11 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
-from onnx2gpu_runtime.capabilities import Capabilities, MatrixUnit
-from onnx2gpu_runtime.devices import matrix_check
 from onnx2gpu_runtime.errors import Error
 from onnx2gpu_runtime.plan import Role, Shader, Weight
 from onnx2gpu_runtime.running.program import Program
@@ -14,7 +11,7 @@ from onnx2gpu_runtime.running.weights import Weights
 from onnx2gpu_runtime.running.workspace import Workspace
 from onnx2gpu_runtime.vulkan import compiler
 from tests.runtime import plans
-from tests.runtime.plans import COPY, FLOAT, chain, dispatch, program, ramp, read, run, write
+from tests.runtime.plans import COPY, chain, dispatch, program, ramp, read, run, write
 
 
 def reveal(weight):
@@ -96,40 +93,3 @@ def test_advertised_types_and_subgroups_work(device):
     )
     y = run(Workspace(device), program(device, plan), ramp(1))
     assert_array_equal(y.view(np.float16), [size or 1, 4 * 16])
-
-
-def test_wrong_matrices_are_not_used(device, request, monkeypatch, tmp_path, caplog):
-    monkeypatch.setenv("ONNX2GPU_CACHE", str(tmp_path))
-    advertised = device.info.capabilities
-    proven = type(device)(device.info, device.context.adapter).capabilities
-    assert bool(proven.matrix) == bool(advertised.matrix) and not caplog.text
-    monkeypatch.setenv("ONNX2GPU_CACHE", str(tmp_path / "empty"))
-    monkeypatch.setattr(
-        matrix_check, "SOURCE", matrix_check.SOURCE.replace("c = coopMatMulAdd", "coopMatMulAdd")
-    )
-    assert request.getfixturevalue("own_device").capabilities == replace(advertised, matrix=None)
-    assert ("failed a check" in caplog.text) == bool(advertised.matrix)
-
-
-@pytest.mark.parametrize("faulty", [False, True])
-def test_bfloat16_is_checked_by_itself(device, monkeypatch, tmp_path, faulty):
-    """Few devices have the type, so NumPy stands in for one once the shader has compiled."""
-
-    def multiply(context, allocator, identity, shader, contents):
-        assert compiler.to_spirv(shader.source, (1, 6))
-        if "coopMatMulAdd(a, b, c)" not in shader.source:
-            return b"layouts"
-        dtype = bfloat16 if "bfloat16_t" in shader.source else np.float16
-        operands, start = contents[:1024], np.frombuffer(contents[1024:], FLOAT)
-        left, right = np.frombuffer(operands, dtype).astype(FLOAT).reshape(2, 16, 16)
-        total = (left @ right).ravel() + start
-        if faulty and dtype is bfloat16:
-            total = total.astype(dtype).astype(FLOAT)
-        return operands + total.tobytes()
-
-    monkeypatch.setenv("ONNX2GPU_CACHE", str(tmp_path))
-    monkeypatch.setattr(matrix_check, "_run", multiply)
-    monkeypatch.setattr(matrix_check, "read_layouts", lambda held, *_: (held,))
-    advertised = Capabilities(subgroup_size=32, matrix=MatrixUnit(16, 16, 16, bfloat16=True))
-    proven = matrix_check.proven_matrices(device.context, device.allocator, advertised, "test")
-    assert proven == MatrixUnit(16, 16, 16, bfloat16=not faulty, layouts=(b"layouts",))

@@ -3,7 +3,6 @@
 import logging
 import os
 import threading
-from dataclasses import replace
 
 from ..errors import DeviceError
 from ..memory.allocator import Allocator
@@ -15,7 +14,7 @@ from ..vulkan.context import FORKED, Context
 from ..vulkan.pipelines import Pipelines
 from . import discovery
 from .discovery import DeviceInfo
-from .matrix_check import proven_matrices
+from .self_check import SelfCheck
 
 _log = logging.getLogger("onnx2gpu")
 _lock = threading.Lock()
@@ -38,8 +37,8 @@ class Device:
         self.imports_pages = can_import(adapter)
         """Whether it can copy outputs straight into the arrays that callers get."""
         self.pipelines = Pipelines(self.context, self.identity)
-        matrix = proven_matrices(self.context, self.allocator, info.capabilities, self.identity)
-        self.capabilities = replace(info.capabilities, matrix=matrix)
+        check = SelfCheck(self.context, self.allocator, self.identity)
+        self.capabilities = check.proven(info.capabilities)
 
     @property
     def allocated_bytes(self) -> int:

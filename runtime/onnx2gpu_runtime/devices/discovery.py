@@ -11,7 +11,7 @@ from ..errors import DeviceError
 from ..vulkan import loader, vk
 from ..vulkan.adapter import API_VERSION, MINIMUM, Adapter
 from ..vulkan.vk import NULL, ffi, lib
-from . import survey
+from . import features, survey
 
 Kind = Literal["discrete", "integrated", "virtual", "software"]
 
@@ -67,8 +67,9 @@ def _discover() -> list[tuple[DeviceInfo, Adapter]]:
 
     order = list(_KINDS.values())
     ranked = sorted(records, key=lambda a: (order.index(_kind(a)), records[a].matrix is None))
+    disabled = features.disabled_by_user()
     return [
-        (_describe(index, adapter, records[adapter]), adapter)
+        (_describe(index, adapter, features.without(records[adapter], *disabled)), adapter)
         for index, adapter in enumerate(_distinct(ranked))
     ]
 

@@ -7,57 +7,20 @@ own, and not through shared memory.
 import numpy as np
 
 from ..capabilities import FragmentLayout
-from ..plan import Array, Shader
-
-_SOURCE = """#version 460
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-#extension GL_KHR_shader_subgroup_basic : require
-#extension GL_EXT_shader_16bit_storage : require
-#extension {extension} : require
-layout(local_size_x = {threads}) in;
-
-const uint SIDE = {side};
-const uint AREA = SIDE * SIDE;
-layout(binding = 0) buffer Probe {{
-    {operand}_t numbers[AREA];
-    float held[2][{threads}][AREA];
-}};
-
-void main() {{
-    coopmat<{operand}_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA> a;
-    coopmat<{operand}_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB> b;
-    coopMatLoad(a, numbers, 0, SIDE, gl_CooperativeMatrixLayoutRowMajor);
-    coopMatLoad(b, numbers, 0, SIDE, gl_CooperativeMatrixLayoutColumnMajor);
-    for (int i = 0; i < a.length(); i++) held[0][gl_SubgroupInvocationID][i] = float(a[i]);
-    for (int i = 0; i < b.length(); i++) held[1][gl_SubgroupInvocationID][i] = float(b[i]);
-}}
-"""
+from ..plan import Array
 
 
-def narrowed(values: Array, operand: str) -> Array:
-    return values.astype("f2") if operand == "float16" else (values.view("u4") >> 16).astype("u2")
-
-
-def layout_probe(side: int, threads: int, operand: str, extension: str) -> tuple[Shader, bytes]:
-    """A shader for one workgroup, and what its one buffer must hold."""
-    source = _SOURCE.format(operand=operand, extension=extension, side=side, threads=threads)
-    numbers = narrowed(np.arange(side * side, dtype=np.float32), operand)
-    blank = np.full((2, threads, side * side), -1, np.float32)
-    return Shader(source, 1, threads), numbers.tobytes() + blank.tobytes()
-
-
-def read_layouts(result: bytes, side: int, threads: int) -> tuple[FragmentLayout, ...] | None:
-    """The layouts of the two operands, or None if they follow no pattern that we can use."""
+def read_layouts(result: bytes, side: int, threads: int) -> tuple[FragmentLayout, ...]:
+    """From the result of `layout_probe`. Empty if they follow no pattern that we can use."""
     area = side * side
     held = np.frombuffer(result[-2 * threads * area * 4 :], np.float32).reshape(2, threads, area)
     a, b = (_layout(operand[:, operand[0] >= 0].astype(int), side) for operand in held)
-    return (a, b) if a and b else None
+    return (a, b) if a and b else ()
 
 
 def _layout(held: Array, side: int) -> FragmentLayout | None:
     """`held` has the numbers of each thread's elements."""
-    if not np.array_equal(np.unique(held), np.arange(side * side)):
+    if set(held.ravel().tolist()) != set(range(side * side)):
         return None
     bits = np.arange(len(held).bit_length() - 1)
     steps = held[1 << bits, 0]

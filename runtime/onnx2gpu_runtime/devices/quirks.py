@@ -5,8 +5,10 @@ from dataclasses import replace
 from ..capabilities import Capabilities
 from ..vulkan.adapter import Adapter
 from ..vulkan.vk import lib
+from .features import without
 
 AMD = 0x1002
+APPLE = 0x106B
 INTEL = 0x8086
 QUALCOMM = 0x5143
 LAVAPIPE_LOOP_LIMIT = 65_535
@@ -17,15 +19,24 @@ def apply(adapter: Adapter, capabilities: Capabilities) -> Capabilities:
         capabilities = replace(capabilities, max_loop_iterations=LAVAPIPE_LOOP_LIMIT)
         if capabilities.matrix and capabilities.subgroup_size != capabilities.matrix.rows:
             # With 512-bit vectors, it crashes as it compiles them.
-            capabilities = replace(capabilities, matrix=None)
+            capabilities = without(capabilities, "matrices")
     if adapter.core_1_2.driverID == lib.VK_DRIVER_ID_MOLTENVK:
         # Its translation to Metal can fail on shaders with many such buffers.
         capabilities = replace(capabilities, access_qualifiers=False)
+        # That translation makes every atomic relaxed and adds no device-wide fence, so a workgroup
+        # could read another's partial sums before they arrive.
+        capabilities = without(capabilities, "memory_model")
     if _has_faulty_subgroups(adapter):
-        capabilities = replace(capabilities, subgroup_size=None, matrix=None)
+        capabilities = without(capabilities, "subgroups")
     if capabilities.matrix and _has_poor_matrices(adapter):
-        capabilities = replace(capabilities, matrix=None)
+        capabilities = without(capabilities, "matrices")
     return capabilities
+
+
+def has_one_subgroup_size(adapter: Adapter) -> bool:
+    """MoltenVK reports a cautious range for Apple's GPUs, whose subgroups are always 32 wide."""
+    is_metal = adapter.core_1_2.driverID == lib.VK_DRIVER_ID_MOLTENVK
+    return bool(is_metal and adapter.properties.vendorID == APPLE)
 
 
 def _has_faulty_subgroups(adapter: Adapter) -> bool:

@@ -24,9 +24,9 @@ def capabilities(adapter: Adapter) -> Capabilities:
     limits, features = adapter.limits, adapter.features
     software = adapter.properties.deviceType == lib.VK_PHYSICAL_DEVICE_TYPE_CPU
     max_threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
-    subgroup_size = None
-    if subgroups := _subgroups(adapter):
-        subgroup_size, most_subgroups = subgroups
+    subgroup_size = _subgroup_size(adapter)
+    if subgroup_size and adapter.can_require_subgroup_size():
+        most_subgroups = adapter.query("SubgroupSizeControlProperties").maxComputeWorkgroupSubgroups
         max_threads = min(max_threads, subgroup_size * most_subgroups)
     # Shaders address a binding with signed 32-bit integers.
     binding_bytes = min(limits.maxStorageBufferRange, _MAX_INT32 + 1)
@@ -55,17 +55,20 @@ def capabilities(adapter: Adapter) -> Capabilities:
     return quirks.apply(adapter, advertised)
 
 
-def _subgroups(adapter: Adapter) -> tuple[int, int] | None:
-    """The size that pipelines can demand, and how many such subgroups fit in a workgroup."""
-    if not {"subgroupSizeControl", "computeFullSubgroups"} <= adapter.features:
+def _subgroup_size(adapter: Adapter) -> int | None:
+    """The size of full subgroups that pipelines can demand, or get as there is no other."""
+    core = adapter.core_1_1
+    if (
+        "computeFullSubgroups" not in adapter.features
+        or _SUBGROUP_OPERATIONS & ~core.subgroupSupportedOperations
+        or not core.subgroupSupportedStages & lib.VK_SHADER_STAGE_COMPUTE_BIT
+    ):
         return None
-    core, control = adapter.core_1_1, adapter.query("SubgroupSizeControlProperties")
-    stages = core.subgroupSupportedStages & control.requiredSubgroupSizeStages
-    lacking = _SUBGROUP_OPERATIONS & ~core.subgroupSupportedOperations
-    if lacking or not stages & lib.VK_SHADER_STAGE_COMPUTE_BIT:
-        return None
-    size = min(max(_PREFERRED_SUBGROUP, control.minSubgroupSize), control.maxSubgroupSize)
-    return size, control.maxComputeWorkgroupSubgroups
+    control = adapter.query("SubgroupSizeControlProperties")
+    smallest, largest = int(control.minSubgroupSize), int(control.maxSubgroupSize)
+    if adapter.can_require_subgroup_size():
+        return min(max(_PREFERRED_SUBGROUP, smallest), largest)
+    return largest if smallest == largest or quirks.has_one_subgroup_size(adapter) else None
 
 
 def _matrix_unit(adapter: Adapter) -> MatrixUnit | None:

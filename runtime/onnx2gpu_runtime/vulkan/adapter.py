@@ -92,6 +92,12 @@ class Adapter:
             key=lambda i: (heaps[i].flags & lib.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT, heaps[i].size),
         )
 
+    def can_require_subgroup_size(self) -> bool:
+        return "subgroupSizeControl" in self.features and bool(
+            self.query("SubgroupSizeControlProperties").requiredSubgroupSizeStages
+            & lib.VK_SHADER_STAGE_COMPUTE_BIT
+        )
+
     def matrix_shapes(self) -> list[CData]:
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         pointer = lib.vkGetInstanceProcAddr(self.instance.raw, name.encode())

@@ -13,6 +13,10 @@ _COMPUTE_STAGE = 6
 _Sink = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
 
 
+class CompileError(Error):
+    """glslang refused a shader."""
+
+
 class _Request(ctypes.Structure):
     """The argument of `glslang_compile_1_2`."""
 
@@ -37,12 +41,18 @@ class _Request(ctypes.Structure):
 
 def to_spirv(source: str, version: tuple[int, int]) -> bytes:
     """Compile a compute shader, or find it in the cache. Other threads run meanwhile."""
-    key = f"{_library_path().name} {version}\n{source}"
+    key = f"{identity()} {version}\n{source}"
     spirv = cache.read("shaders", key)
     if spirv is None:
         spirv = _compile(source, version)
         cache.write("shaders", key, spirv)
     return spirv
+
+
+@functools.cache
+def identity() -> str:
+    """Tells versions of the compiler apart, though not all have one in their file's name."""
+    return f"{_library_path().name} {_library_path().stat().st_size}"
 
 
 @functools.cache
@@ -73,7 +83,7 @@ def _compile(source: str, version: tuple[int, int]) -> bytes:
         entry_point=b"main",
     )
     if _library().glslang_compile_1_2(ctypes.byref(request)) or not output:
-        raise Error(_explain(b"".join(log).decode(errors="replace"), source))
+        raise CompileError(_explain(b"".join(log).decode(errors="replace"), source))
     return b"".join(output)
 
 

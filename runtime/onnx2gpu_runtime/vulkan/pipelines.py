@@ -9,6 +9,7 @@ from typing import NamedTuple
 from .. import cache, threads
 from ..plan import MAX_CONSTANTS, Shader
 from . import compiler, vk
+from .adapter import Adapter
 from .context import Context
 from .vk import NULL, ffi, lib
 
@@ -99,7 +100,7 @@ class Pipelines:
             stage=lib.VK_SHADER_STAGE_COMPUTE_BIT,
             module=module.raw,
             pName=ffi.new("char[]", b"main"),
-            **_subgroup_demand(shader.subgroup_size),
+            **_subgroup_demand(context.adapter, shader.subgroup_size),
         )
         layout = self._layouts[shader.bindings]
         info = vk.struct(
@@ -135,12 +136,12 @@ class Pipelines:
                 cache.write("pipelines", key, ffi.buffer(data, size[0])[:])
 
 
-def _subgroup_demand(size: int | None) -> dict[str, object]:
+def _subgroup_demand(adapter: Adapter, size: int | None) -> dict[str, object]:
     if size is None:
         return {}
-    return {
-        "flags": lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT,
-        "pNext": vk.struct(
+    demand = {"flags": lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT}
+    if adapter.can_require_subgroup_size():  # Otherwise it has no other size.
+        demand["pNext"] = vk.struct(
             "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size
-        ),
-    }
+        )
+    return demand

@@ -1,0 +1,90 @@
+"""Probes of cooperative matrices: a known product, and where the elements of a fragment lie."""
+
+import numpy as np
+
+from ..plan import Array, Shader
+from .fragments import read_layouts
+from .probes import Probe
+
+_PRODUCT_SOURCE = """#version 460
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#extension {extension} : require
+layout(local_size_x = {threads}) in;
+
+const uint SIDE = {side};
+const uint ROW_VECTORS = SIDE / 8;
+const int ROWS = gl_CooperativeMatrixLayoutRowMajor;
+layout(binding = 0) buffer Matrices {{
+    uvec4 left[SIDE * ROW_VECTORS];
+    uvec4 right[SIDE * ROW_VECTORS];
+    float total[SIDE * SIDE];
+}};
+
+void main() {{
+    coopmat<{operand}_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA> a;
+    coopmat<{operand}_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB> b;
+    coopmat<float, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseAccumulator> c;
+    coopMatLoad(a, left, 0, ROW_VECTORS, ROWS);
+    coopMatLoad(b, right, 0, ROW_VECTORS, ROWS);
+    coopMatLoad(c, total, 0, SIDE, ROWS);
+    c = coopMatMulAdd(a, b, c);
+    coopMatStore(c, total, 0, SIDE, ROWS);
+}}
+"""
+_LAYOUT_SOURCE = """#version 460
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#extension GL_KHR_shader_subgroup_basic : require
+#extension GL_EXT_shader_16bit_storage : require
+#extension {extension} : require
+layout(local_size_x = {threads}) in;
+
+const uint SIDE = {side};
+const uint AREA = SIDE * SIDE;
+layout(binding = 0) buffer Probe {{
+    {operand}_t numbers[AREA];
+    float held[2][{threads}][AREA];
+}};
+
+void main() {{
+    coopmat<{operand}_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA> a;
+    coopmat<{operand}_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB> b;
+    coopMatLoad(a, numbers, 0, SIDE, gl_CooperativeMatrixLayoutRowMajor);
+    coopMatLoad(b, numbers, 0, SIDE, gl_CooperativeMatrixLayoutColumnMajor);
+    for (int i = 0; i < a.length(); i++) held[0][gl_SubgroupInvocationID][i] = float(a[i]);
+    for (int i = 0; i < b.length(); i++) held[1][gl_SubgroupInvocationID][i] = float(b[i]);
+}}
+"""
+_EXTENSIONS = {
+    "float16": "GL_EXT_shader_explicit_arithmetic_types_float16",
+    "bfloat16": "GL_EXT_bfloat16",
+}
+
+
+def product_probe(side: int, threads: int, operand: str) -> Probe:
+    # Integers below 256 are exact in both types, and these sums would fit in neither.
+    left, right, start = (np.arange(3 * side * side) * 37 % 251).reshape(3, side, side)
+    operands = _narrowed(np.stack([left, right]), operand)
+    before, after = (operands + x.astype("f4").tobytes() for x in (start, left @ right + start))
+    return Probe(_shader(_PRODUCT_SOURCE, side, threads, operand), before, after.__eq__)
+
+
+def layout_probe(side: int, threads: int, operand: str) -> Probe:
+    """Numbers the elements of A and B, and has each thread write down those that it holds."""
+    blank = np.full((2, threads, side * side), -1, np.float32)
+    return Probe(
+        _shader(_LAYOUT_SOURCE, side, threads, operand),
+        _narrowed(np.arange(side * side), operand) + blank.tobytes(),
+        lambda held: bool(read_layouts(held, side, threads)),
+    )
+
+
+def _shader(template: str, side: int, threads: int, operand: str) -> Shader:
+    names = {"operand": operand, "extension": _EXTENSIONS[operand]}
+    return Shader(template.format(side=side, threads=threads, **names), 1, threads)
+
+
+def _narrowed(integers: Array, operand: str) -> bytes:
+    bfloat16: Array = (integers.astype("f4").view("u4") >> 16).astype("u2")
+    return (integers.astype("f2") if operand == "float16" else bfloat16).tobytes()
