@@ -105,7 +105,7 @@ def command(*arguments: object, **variables: str) -> str:
 
 
 def processes(most: int) -> ProcessPoolExecutor:
-    """A device builds the pipelines of one session at a time, so threads would only queue."""
+    """Planning holds the GIL, so threads would only queue."""
     return ProcessPoolExecutor(min(most, os.cpu_count() or 1), multiprocessing.get_context("spawn"))
 
 

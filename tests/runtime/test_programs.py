@@ -1,3 +1,6 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -5,11 +8,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from onnx2gpu_runtime.errors import Error
+from onnx2gpu_runtime.memory.arrays import join
+from onnx2gpu_runtime.memory.transfers import Transfers
 from onnx2gpu_runtime.plan import Role, Shader, Weight
 from onnx2gpu_runtime.running.program import Program
 from onnx2gpu_runtime.running.weights import Weights
 from onnx2gpu_runtime.running.workspace import Workspace
 from onnx2gpu_runtime.vulkan import compiler
+from onnx2gpu_runtime.vulkan.pipelines import Pipelines
 from tests.runtime import plans
 from tests.runtime.plans import COPY, chain, dispatch, program, ramp, read, run, write
 
@@ -93,3 +99,30 @@ def test_advertised_types_and_subgroups_work(device):
     )
     y = run(Workspace(device), program(device, plan), ramp(1))
     assert_array_equal(y.view(np.float16), [size or 1, 4 * 16])
+
+
+@pytest.mark.parametrize("stage", ["compiling", "uploading"])
+def test_ready_work_does_not_wait_for_another_program(either_device, monkeypatch, stage):
+    device, weights, workspace = either_device, Weights(either_device), Workspace(either_device)
+    ready = chain(2)
+    Program(device, ready, weights)
+    started, released = threading.Event(), threading.Event()
+    owner, name = (Pipelines, "_build") if stage == "compiling" else (Transfers, "write")
+    original = getattr(owner, name)
+
+    def stalled(self, *arguments):
+        if self is device.transfers:
+            return original(self, *arguments)
+        with self._lock if stage == "uploading" else nullcontext():
+            started.set()
+            assert released.wait(60)
+        return original(self, *arguments)
+
+    monkeypatch.setattr(owner, name, stalled)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(Program, device, reveal(Weight("w", 32, lambda: ramp(8))), weights)
+        assert started.wait(60)
+        assert_array_equal(run(workspace, Program(device, ready, weights), ramp(3)), ramp(3) + 2)
+        assert_array_equal(join(device.arrays, [ramp(3)], (3,)).numpy(), ramp(3))
+        released.set()
+        assert_array_equal(run(workspace, slow.result(), ramp(8)), ramp(8))

@@ -1,12 +1,14 @@
 """The constants of one Session, on its device."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from .. import threads
 from ..devices.device import Device
 from ..memory.allocator import MemoryUsage, aligned
+from ..memory.transfers import Transfers
 from ..plan import Weight
 from ..vulkan.buffers import Region
 
@@ -32,10 +34,17 @@ class Weights:
     def upload(self, weights: Sequence[Weight]) -> list[Region]:
         """Where each weight lies, after uploading those that are new."""
         self._device.context.ensure_ready()
+        known = self._regions
+        if all(weight.key in known for weight in weights):  # Without waiting for other uploads.
+            return [known[weight.key] for weight in weights]
         with self._lock:
             new = list({w.key: w for w in weights if w.key not in self._regions}.values())
             regions, free = self._reserve(new)
-            threads.in_parallel(self._write, zip(new, regions, strict=True), _PACKING_THREADS)
+            # Not the device's own, which calls under way need for their device arrays.
+            transfers = Transfers(self._device.context, self._device.allocator)
+            threads.in_parallel(
+                partial(_write, transfers), zip(new, regions, strict=True), _PACKING_THREADS
+            )
             # Only now, so that a failure leaves nothing half-written behind.
             self._regions.update(zip((weight.key for weight in new), regions, strict=True))
             self._free = free
@@ -57,14 +66,14 @@ class Weights:
             free = Region(free.block, free.offset + size)
         return regions, free
 
-    def _write(self, job: tuple[Weight, Region]) -> None:
-        weight, region = job
-        data = weight.pack().reshape(-1).view(np.uint8)
-        assert len(data) <= weight.nbytes, f"the weight {weight.key!r} outgrew its stated size"
-        transfers = self._device.transfers
-        transfers.write(region, data)
-        padding = np.zeros(weight.nbytes - len(data), np.uint8)
-        transfers.write(Region(region.block, region.offset + len(data)), padding)
+
+def _write(transfers: Transfers, job: tuple[Weight, Region]) -> None:
+    weight, region = job
+    data = weight.pack().reshape(-1).view(np.uint8)
+    assert len(data) <= weight.nbytes, f"the weight {weight.key!r} outgrew its stated size"
+    transfers.write(region, data)
+    padding = np.zeros(weight.nbytes - len(data), np.uint8)
+    transfers.write(Region(region.block, region.offset + len(data)), padding)
 
 
 def _block_bytes(sizes: list[int]) -> int:

@@ -1,5 +1,6 @@
 """Builds compute pipelines in parallel, and keeps them in memory and on disk."""
 
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -42,7 +43,9 @@ class Pipelines:
     def __init__(self, context: Context, identity: str) -> None:
         self._context = context
         self._identity = identity
-        self._lock = context.user_lock()
+        self._lock = threading.Lock()
+        """Guards the tables below. Nothing is compiled under it."""
+        self._building = weakref.WeakValueDictionary[Shader, "threading.RLock"]()
         self._layouts: dict[int, Layout] = {}
         self._alive = weakref.WeakValueDictionary[Shader, Pipeline]()
         self._recent = OrderedDict[Shader, Pipeline]()
@@ -51,26 +54,36 @@ class Pipelines:
 
     def get(self, shaders: Sequence[Shader]) -> list[Pipeline]:
         """One pipeline for each shader, built only if the device does not have it yet."""
-        self._context.ensure_ready()
-        with self._lock:
-            known = {shader: self._alive.get(shader) for shader in shaders}
+        self._context.ensure_ready()  # After a fork, the locks may never be released.
+        with self._context.user_lock():
+            with self._lock:
+                known = {shader: self._alive.get(shader) for shader in shaders}
             found = {shader: pipeline for shader, pipeline in known.items() if pipeline}
-            missing = [shader for shader in known if shader not in found]
-            for count in {shader.bindings for shader in missing} - self._layouts.keys():
-                self._layouts[count] = self._create_layout(count)
             # The longest take longest, so they must not come last.
-            missing.sort(key=lambda shader: -len(shader.source))
-            pipelines = threads.in_parallel(self._build, missing, threads.CORES)
+            missing = sorted(known.keys() - found, key=lambda shader: -len(shader.source))
+            pipelines = threads.in_parallel(self._build_once, missing, threads.CORES)
             found.update(zip(missing, pipelines, strict=True))
-            self.built += len(missing)
-
-            self._alive.update(found)
+        with self._lock:
             for shader, pipeline in found.items():
                 self._recent[shader] = pipeline
                 self._recent.move_to_end(shader)
             while len(self._recent) > _KEPT:
                 self._recent.popitem(last=False)
         return [found[shader] for shader in shaders]
+
+    def _build_once(self, shader: Shader) -> Pipeline:
+        """Only a thread that needs this same shader waits for it."""
+        with self._lock:
+            building = self._building.setdefault(shader, threading.RLock())
+            if shader.bindings not in self._layouts:
+                self._layouts[shader.bindings] = self._create_layout(shader.bindings)
+        with building:
+            if (pipeline := self._alive.get(shader)) is None:
+                pipeline = self._build(shader)
+                with self._lock:
+                    self._alive[shader] = pipeline
+                    self.built += 1
+        return pipeline
 
     def _create_layout(self, count: int) -> Layout:
         compute, storage = lib.VK_SHADER_STAGE_COMPUTE_BIT, lib.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
