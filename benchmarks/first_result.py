@@ -35,16 +35,18 @@ def main(model: str = "", feed: str = "", out: str = "", tune: str = "") -> None
 
         from onnx2gpu import Session
         from onnx2gpu_runtime.devices.device import open_device
+    if not model:
+        with _timed("device_s"):
+            open_device()
+    else:
+        with _timed("open_s"):  # The device opens while the model and the compiler load.
+            session = Session(model, tune=bool(tune))
+
+        from onnx2gpu.execution.segment_cache import SegmentCache
         from onnx2gpu_runtime.running.program import Program
-    with _timed("device_s"):
-        open_device()
-    if model:
-        with _timed("imports_s"):
-            from onnx2gpu.execution.segment_cache import SegmentCache
+
         _time_method(SegmentCache, "prepare", "plan_s")
         _time_method(Program, "__init__", "pipelines_weights_s")
-        with _timed("open_s"):
-            session = Session(model, tune=bool(tune))
         with _timed("call_s"):
             np.save(out, session.run(None, dict(np.load(feed)))[0])
         # Each of these lies inside the one before.

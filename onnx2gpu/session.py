@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from onnx2gpu.conversion import ModelSource, check_precision, load_model
 from onnx2gpu.execution.feeds import check_names, checked
-from onnx2gpu.execution.profiling import Profile, Profiler
 from onnx2gpu.execution.results import Request, Targets, on_the_device, owned, request
 from onnx2gpu.execution.streaming import in_order, snapshot
 from onnx2gpu.execution.values import Value
@@ -21,6 +20,7 @@ from onnx2gpu_runtime.plan import Array
 
 if TYPE_CHECKING:
     from onnx2gpu.execution.executor import Executor
+    from onnx2gpu.execution.profiling import Profile
     from onnx2gpu_runtime.devices.discovery import DeviceInfo
 
 logger = logging.getLogger("onnx2gpu")
@@ -76,8 +76,13 @@ class Session:
         precision: Precision | None = None,
         tune: bool = False,
     ) -> None:
+        # Not at the top, as it needs a Vulkan loader and importing onnx2gpu must not.
+        from onnx2gpu_runtime.devices.device import opening_device
+
         check_precision(precision)
-        self._model = self._load(model)
+        with opening_device(device):
+            self._model = self._load(model)
+            import onnx2gpu.execution.executor  # noqa: F401  The compiler loads meanwhile too.
         self._ports = {port.name: port for port in self._model.inputs + self._model.overridable}
         self._input_names = {port.name for port in self._model.inputs}
         self._closed = False
@@ -172,11 +177,13 @@ class Session:
         repeats: int = 9,
         *,
         on_device: bool | Collection[str] = False,
-    ) -> Profile:
+    ) -> "Profile":
         """Run the model and describe its dispatches, timing each `repeats` times, or not at all.
 
         `on_device` is as for `run`: writing an output for the host may take a dispatch longer.
         """
+        from onnx2gpu.execution.profiling import Profiler
+
         executor, profiler = self._executor, Profiler(repeats)
         body = request(executor, None, on_device).body
         executor.run(body, *self._checked(input_feed), profiler)

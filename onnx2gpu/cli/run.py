@@ -13,7 +13,7 @@ from onnx2gpu.cli.output import print_json, print_line, print_table, progress
 from onnx2gpu.cli.text import shape_text
 from onnx2gpu.conversion import load_model_and_files
 from onnx2gpu.files import refuse_overwriting
-from onnx2gpu.model import Precision
+from onnx2gpu.model import Model, Precision
 from onnx2gpu.session import Session
 from onnx2gpu_runtime.errors import InputError
 from onnx2gpu_runtime.plan import Array
@@ -31,6 +31,14 @@ class _Job:
     """Its file in the folder of inputs."""
 
 
+class _FileSession(Session):
+    """Remembers the files that its model came from, so that no output replaces one."""
+
+    def _load(self, source: Any) -> Model:
+        model, self.files = load_model_and_files(source)
+        return model
+
+
 def run(
     model: Path,
     inputs: Sequence[str],
@@ -43,15 +51,14 @@ def run(
 ) -> None:
     reports = []
     with progress(f"Running {model}") as show_state:
-        loaded, model_files = load_model_and_files(model)
-        session = Session(loaded, device, precision, tune)
+        session = _FileSession(model, device, precision, tune)
         input_names = [value.name for value in session.get_inputs()]
         output_names = list(only) or [value.name for value in session.get_outputs()]
         jobs = _jobs([Source.parse(text, input_names) for text in inputs], output, output_names)
         for job in jobs:
             if job.target:
                 read = [source.path for source in job.sources if source.path.exists()]
-                refuse_overwriting(job.target, *model_files, *read)
+                refuse_overwriting(job.target, *session.files, *read)
 
         results = session.stream(
             (arrays.read_feed(job.sources, input_names) for job in jobs), output_names, copy=False

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from onnx2gpu.execution.segment import Segment
 from onnx2gpu.execution.signature import on_host
 from onnx2gpu.execution.values import Data, Value
 from onnx2gpu.graph.tensor import Tensor
@@ -19,6 +18,7 @@ from onnx2gpu_runtime.plan import Array, Extents
 
 if TYPE_CHECKING:
     from onnx2gpu.execution.executor import Executor
+    from onnx2gpu.execution.segment import Segment
     from onnx2gpu_runtime.running.workspace import Workspace
 
 
@@ -94,7 +94,7 @@ class Targets:
         self._values = dict(zip(asked.names, asked.body.outputs, strict=True))
 
     def __call__(
-        self, workspace: "Workspace", segment: Segment, extents: Extents, inputs: Sequence[Data]
+        self, workspace: "Workspace", segment: "Segment", extents: Extents, inputs: Sequence[Data]
     ) -> Sequence[Data]:
         shapes = dict(zip(segment.outputs, extents.output_shapes, strict=True))
         targets: dict[Tensor, Array] = {}

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 
 @contextmanager
-def meanwhile(work: Callable[[], None], threads: int) -> Iterator[None]:
+def meanwhile(work: Callable[[], object], threads: int) -> Iterator[None]:
     """Call `work` on some new threads during the block, then wait for them and raise their error.
 
     The standard executors refuse work once the main thread has returned, which servers outlive.

@@ -3,7 +3,9 @@
 import logging
 import os
 import threading
+from contextlib import AbstractContextManager
 
+from .. import threads
 from ..errors import DeviceError
 from ..memory.allocator import Allocator
 from ..memory.array_pool import ArrayPool
@@ -62,3 +64,8 @@ def open_device(index: int | None = None) -> Device:
                 _log.warning("No GPU was found: %s runs on the CPU, slowly.", info.name)
             device = _open[info.index] = Device(info, adapter)
         return device
+
+
+def opening_device(index: int | None) -> AbstractContextManager[None]:
+    """Open the device on another thread during a block, as its driver takes long to start."""
+    return threads.meanwhile(lambda: open_device(index), 1)
