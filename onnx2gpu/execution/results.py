@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from onnx2gpu.execution.signature import on_host
 from onnx2gpu.execution.values import Data, Value
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.model import Body
@@ -72,7 +71,7 @@ def on_the_device(executor: "Executor", value: Value) -> Any:
 
 
 def _host_array(executor: "Executor", value: Any) -> Array:
-    return executor.array(value) if isinstance(value, Tensor) else on_host(value)
+    return executor.array(value) if isinstance(value, Tensor) else np.asarray(value)
 
 
 class Targets:
