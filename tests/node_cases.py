@@ -54,9 +54,9 @@ def is_core(case):
     )
 
 
-def run_case(case):
+def run_case(case, opener=onnx2gpu.Session):
     """Check shapes, types and values, at the case's own tolerance."""
-    session = onnx2gpu.Session(case.model.SerializeToString())
+    session = opener(case.model.SerializeToString())
     for inputs, outputs in case.data_sets:
         got = session.run(None, feed_of(case, inputs))
         _compare(got, _value(list(outputs)), case.rtol, case.atol)

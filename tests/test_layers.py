@@ -35,8 +35,11 @@ MAY_IMPORT = {
     "onnx2gpu.execution": [*BOTTOM, *MIDDLE, "onnx2gpu_runtime"],
 }
 LIBRARY_USERS = {
-    "onnx": ["onnx2gpu.importer.reader", "onnx2gpu.backend", "onnx2gpu.cli", "onnx2gpu.conversion"],
-    "ctypes": ["onnx2gpu_runtime"],
+    "onnx": [
+        *("onnx2gpu.importer.reader", "onnx2gpu.backend", "onnx2gpu.cli"),
+        *("onnx2gpu.conversion", "onnx2gpu.provider"),
+    ],
+    "ctypes": ["onnx2gpu_runtime", "onnx2gpu.provider.callbacks"],
     "jinja2": ["onnx2gpu.planner.glsl"],
 }
 

@@ -143,7 +143,10 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("program", [["program.py"], ["-m", "program"]], ids=["script", "module"])
-def test_exec_reaches_the_program_and_its_children(program, tmp_path):
+def test_exec_uses_it_where_onnx_runtime_is_too_old(program, tmp_path, monkeypatch):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/onnxruntime.py").write_text("__version__ = '1.24.4'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "old"), prepend=os.pathsep)
     (tmp_path / "program.py").write_text(PROGRAM)
     (tmp_path / "neighbour.py").touch()
     command = [sys.executable, "-m", "onnx2gpu", "exec", "--precision", "fp16", *program]

@@ -12,7 +12,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.oracle import assert_close, onnx_runtime
+from onnx2gpu.provider import library
+from tests.oracle import assert_close, onnx_runtime, onnxruntime
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE, EXAMPLE_INPUT = ROOT / "models/example.onnx", ROOT / "models/example_input.npy"
@@ -34,8 +35,9 @@ def source(tmp_path):
     """A copy of what a release is built from, as building leaves files behind."""
     folder = tmp_path / "source"
     for name in PACKAGES.values():
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        products = shutil.ignore_patterns("__pycache__", "libraries")
+        shutil.copytree(ROOT / name, folder / name, ignore=products)
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -61,6 +63,10 @@ def check_installation(requirement, folder):
 
     (folder / "program.py").write_text("from onnxruntime import InferenceSession")
     call(command, "exec", "program.py", folder=folder)
+
+    # ONNX Runtime is lent from this environment, which is quicker than installing it.
+    (folder / "onnxruntime").symlink_to(Path(onnxruntime.__file__).parent)
+    call(paths.env_exe, "-c", "import onnx2gpu; onnx2gpu.provider.register()", folder=folder)
     shutil.rmtree(folder / "venv")
 
 
@@ -70,6 +76,7 @@ def test_wheel(source, tmp_path):
         for package, folder in PACKAGES.items()
         for path in (source / folder).rglob("*.*")
     }
+    files |= {f"onnx2gpu/provider/libraries/{library.path(x).name}" for x in library.TARGETS}
     wheel = built(source, "wheel", "-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == files

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from onnx2gpu.conversion import check_precision
@@ -12,6 +13,8 @@ from onnx2gpu_runtime.errors import InputError
 logger = logging.getLogger("onnx2gpu")
 
 VULKAN, CPU = "VulkanExecutionProvider", "CPUExecutionProvider"
+ALIAS_FOLDER = str(Path(__file__).with_name("alias"))
+"""A process with this first on its path imports the stand-in as `onnxruntime`."""
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 ProviderOptions: TypeAlias = Sequence[Mapping[str, Any]]
@@ -39,15 +42,26 @@ def set_defaults(**options: object) -> None:
     os.environ.update({_VARIABLES[name]: value for name, value in given.items()})
 
 
+def put_first_for_children(folder: str) -> None:
+    """Put a folder first on the path of the Python processes that this one starts."""
+    folders = [folder, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, folders)))
+
+
 def choose(providers: Providers | None, options: ProviderOptions | None) -> Settings:
     """Only the options of `VULKAN` count. Whichever providers are named, it does the work."""
     chosen = _options_by_provider(providers or (), options)
     for name in chosen.keys() - {VULKAN, CPU}:
         logger.warning("%s is not available: using %s", name, VULKAN)
+    return settings(chosen.get(VULKAN, {}))
+
+
+def settings(options: Mapping[str, Any]) -> Settings:
+    """From the options of `VULKAN`, and the defaults for those that are left out."""
     defaults = {name: os.environ[key] for name, key in _VARIABLES.items() if os.environ.get(key)}
     given = {
         "device" if name == "device_id" else name: str(value)
-        for name, value in chosen.get(VULKAN, {}).items()
+        for name, value in options.items()
         if value is not None
     }
     return _parsed(defaults | given)

@@ -41,19 +41,20 @@ def read_onnx_and_data_files(source: StrPath | bytes | ModelProto) -> tuple[Mode
         proto, external = content, ExternalData(None, b"")
     else:
         raise InputError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
-    model = _model(proto, Tensors(external))
+    model = read_proto(proto, external)
     for data in external.files.values():
         record_digests(data)
     return model, list(external.files)
 
 
-def _model(proto: ModelProto, tensors: Tensors) -> Model:
+def read_proto(proto: ModelProto, external: ExternalData) -> Model:
+    """Read a model whose large tensors come from `external`."""
     if not proto.graph.output:
         raise ModelError("this is not an ONNX model, or it is truncated: no graph has an output")
     functions = LocalFunctions(proto)
     functions.check_size(proto.graph.node)
     graph, opsets = _supported_graph(proto)
-    reader = GraphReader(tensors, functions)
+    reader = GraphReader(Tensors(external), functions)
     live: set[str] = set()
     body = pruned(reader.main_body(graph, opsets), live)
 

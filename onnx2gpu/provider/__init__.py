@@ -1,0 +1,66 @@
+"""onnx2gpu as an execution provider of ONNX Runtime.
+
+>>> onnx2gpu.provider.register()
+>>> session = onnxruntime.InferenceSession("model.onnx", providers=["VulkanExecutionProvider"])
+"""
+
+import threading
+from types import ModuleType
+
+from onnx2gpu_runtime.errors import UnsupportedError
+
+__all__ = ["get_ep_name", "get_ep_names", "get_library_path", "register"]
+
+OLDEST_RUNTIME = 1, 25
+
+_lock = threading.Lock()
+_registered: set[tuple[ModuleType, str]] = set()
+
+
+def get_ep_name() -> str:
+    """The name to ask ONNX Runtime for."""
+    from onnx2gpu.ort.providers import VULKAN
+
+    return VULKAN
+
+
+def get_ep_names() -> list[str]:
+    """The names of all providers in the library."""
+    return [get_ep_name()]
+
+
+def get_library_path() -> str:
+    """The library for `register_execution_provider_library`, ready for this process to load."""
+    from onnx2gpu.provider import factory, library  # noqa: F401  The first connects it to Python.
+
+    return str(library.path(library.HOST))
+
+
+def register(runtime: ModuleType | None = None, name: str | None = None) -> None:
+    """Make the provider available to sessions. Calling this again does nothing.
+
+    Args:
+        runtime: `onnxruntime` by default. `onnxruntime_genai` has its own list of providers.
+        name: To register it under, by default that of `get_ep_name`.
+
+    Raises:
+        UnsupportedError: ONNX Runtime is missing or too old.
+    """
+    onnxruntime = suitable_runtime()
+    runtime, name = runtime or onnxruntime, name or get_ep_name()
+    with _lock:
+        if (runtime, name) not in _registered:
+            runtime.register_execution_provider_library(name, get_library_path())
+            _registered.add((runtime, name))
+
+
+def suitable_runtime() -> ModuleType:
+    need = "the provider needs onnxruntime {}.{} or later".format(*OLDEST_RUNTIME)
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise UnsupportedError(f"{need}: install onnx2gpu[provider] ({error})") from error
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < OLDEST_RUNTIME:
+        raise UnsupportedError(f"{need}, not {onnxruntime.__name__} {onnxruntime.__version__}")
+    runtime: ModuleType = onnxruntime
+    return runtime

@@ -1,0 +1,107 @@
+"""What ONNX Runtime asks of the library itself: its devices, its memory, and new providers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from onnx2gpu import __version__
+from onnx2gpu.ort.providers import VULKAN
+from onnx2gpu.provider import callbacks, memory
+from onnx2gpu.provider.api import Api, Handle, Pointer, ffi, lib, text
+from onnx2gpu.provider.ep import Provider
+from onnx2gpu.provider.tensors import Tensors
+
+WEBGPU = "WebGpuExecutionProvider"
+_NO_VENDOR = 0
+"""With a GPU of this vendor, ONNX Runtime's Python interface can name our memory."""
+
+
+class Factory:
+    def __init__(self, api: Api, name: str) -> None:
+        self._api, self._name, self._tensors = api, name, Tensors(api)
+        kind = lib.OrtMemoryInfoDeviceType_GPU, _NO_VENDOR, 0, lib.OrtDeviceMemoryType_DEFAULT
+        label = b"WebGPU_Buf" if name == WEBGPU else b"Vulkan"
+        self._memory = api.get("CreateMemoryInfo_V2", label, *kind, 0, lib.OrtDeviceAllocator)
+
+    def struct(self) -> Handle:
+        api, info, tensors = self._api, self._memory, self._tensors
+        device, equal = api.MemoryInfo_GetMemoryDevice(info), api.MemoryDevice_AreEqual
+        # These two have no state of their own, so all sessions share them.
+        allocator = callbacks.struct(
+            api, "OrtAllocator", Alloc=memory.allocate, Free=memory.free, Info=lambda this: info
+        )
+        transfer = callbacks.struct(
+            api,
+            "OrtDataTransferImpl",
+            Release=lambda this: None,
+            CanCopy=lambda this, source, target: equal(target, device) or equal(source, device),
+            CopyTensors=lambda this, sources, targets, _, n: tensors.copy(sources, targets, n),
+        )
+        return callbacks.struct(
+            api,
+            "OrtEpFactory",
+            GetName=callbacks.constant(self._name),
+            GetVendor=callbacks.constant("onnx2gpu"),
+            GetVendorId=lambda this: _NO_VENDOR,
+            GetVersion=callbacks.constant(__version__),
+            GetSupportedDevices=self._offer_devices,
+            CreateEp=self._create_provider,
+            ReleaseEp=lambda this, provider: callbacks.release(provider),
+            CreateAllocator=_giving(allocator),
+            ReleaseAllocator=lambda this, allocator: None,
+            CreateDataTransfer=_giving(transfer),
+            IsStreamAware=lambda this: False,
+            CreateSyncStreamForDevice=_giving(0),
+        )
+
+    def _offer_devices(
+        self, this: Handle, found: Pointer, count: int, offers: Pointer, room: int, made: Pointer
+    ) -> None:
+        """Each must be tied to hardware that ONNX Runtime found, which may be only the CPU.
+
+        They differ in one key, by which ONNX Runtime looks up the option `device_id`. If it found
+        none, it would go on without us. Counting the real devices would start Vulkan, which a
+        program that forks cannot use afterwards.
+        """
+        api, gpu = self._api, lib.OrtHardwareDeviceType_GPU
+        hardware = max(found[0:count], key=lambda item: api.HardwareDevice_Type(item) == gpu)
+        for index in range(room):
+            pairs = ffi.new("handle*")
+            api.CreateKeyValuePairs(pairs)
+            api.AddKeyValuePair(pairs[0], b"cuda_device_id", b"%d" % index)
+            offers[index] = api.get("CreateEpDevice", this, hardware, pairs[0], 0)
+            api.ReleaseKeyValuePairs(pairs[0])
+            api.call("EpDevice_AddAllocatorInfo", offers[index], self._memory)
+        made[0] = room
+
+    def _create_provider(self, *arguments: Any) -> None:
+        """The options are checked later. A failure here would move the session to the CPU."""
+        *_, session_options, _, result = arguments
+        api, prefix = self._api, f"ep.{self._name.lower()}."
+        pairs = api.get("GetSessionOptionsConfigEntries", session_options)
+        keys, values, count = ffi.new("char***"), ffi.new("char***"), ffi.new("size_t*")
+        api.GetKeyValuePairs(pairs, keys, values, count)
+        entries = {text(keys[0][at]): text(values[0][at]) for at in range(count[0])}
+        api.ReleaseKeyValuePairs(pairs)
+        options = {k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefix)}
+        result[0] = Provider(api, self._tensors, options).struct(self._name)
+
+
+def _giving(made: Handle) -> Callable[..., None]:
+    """A method whose last parameter is its result."""
+
+    def method(*arguments: Any) -> None:
+        arguments[-1][0] = made
+
+    return method
+
+
+def _create(
+    name: Pointer, base: Handle, _: Handle, made: Pointer, room: int, count: Pointer
+) -> int:
+    api = Api(base)
+    made[0], count[0] = Factory(api, WEBGPU if text(name) == WEBGPU else VULKAN).struct(), 1
+    return 0
+
+
+# After a failure here there is no factory, and ONNX Runtime says so.
+lib.onnx2gpu_create = _entry = ffi.callback(ffi.typeof(lib.onnx2gpu_create), _create)
