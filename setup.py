@@ -1,4 +1,4 @@
-"""Adds the library of the ONNX Runtime provider to a build. The rest is in pyproject.toml."""
+"""Finds the packages, and builds the provider's library. The rest is in pyproject.toml."""
 
 import importlib.util
 import runpy
@@ -6,9 +6,14 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
-from setuptools import setup
+from setuptools import find_namespace_packages, setup
 from setuptools.command.build_py import build_py
 
+FOLDERS = {
+    "onnx2gpu": "onnx2gpu",
+    "onnx2gpu_runtime": "runtime/onnx2gpu_runtime",
+    "onnx2gpu_shaders": "shaders",
+}
 library = SimpleNamespace(**runpy.run_path("onnx2gpu/provider/library.py"))
 
 
@@ -25,7 +30,16 @@ class BuildWithLibraries(build_py):
                 shutil.copy(built, folder)
 
 
+def packages():
+    for root, folder in FOLDERS.items():
+        yield root
+        for name in find_namespace_packages(folder, exclude=["provider.libraries"]):
+            yield f"{root}.{name}"
+
+
 setup(
+    packages=list(packages()),
+    package_dir=FOLDERS,
     cmdclass={"build_py": BuildWithLibraries},
     setup_requires=["ziglang>=0.15"] if library.missing(library.TARGETS) else [],
 )

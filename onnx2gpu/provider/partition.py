@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 
 from onnx import TensorProto, TypeProto
 
@@ -123,26 +124,35 @@ class Partition:
             yield set(island)
 
     def _is_worthwhile(self, island: set[int]) -> bool:
-        types, work = self._graph.types, 0
+        elements, work = self._elements, 0
         inputs: set[str] = set()
         outputs: set[str] = set()
         for at in island:
             node = self._nodes[at]
-            largest = max(_elements(types[name]) for name in node.reads + node.writes)
+            largest = max(elements[name] for name in node.reads + node.writes)
             work += largest * (_HEAVY_COST if _HEAVY.search(node.proto.op_type) else 1)
             reads, writes = self._border(island, at)
             inputs.update(reads)
             outputs.update(writes)
-        copied = sum(_elements(types[name]) for name in inputs | outputs)
+        copied = sum(elements[name] for name in inputs | outputs)
         return bool(outputs) and work >= CALL_COST + COPY_COST * copied
+
+    @cached_property
+    def _elements(self) -> dict[str, int]:
+        """A guess for each value. One of unknown rank is as large as what it was made from."""
+        counts = {}
+        for name, kind in self._graph.types.items():
+            if kind.tensor_type.HasField("shape"):
+                lengths = (
+                    length.dim_value or _OPEN_LENGTH for length in kind.tensor_type.shape.dim
+                )
+                counts[name] = math.prod(lengths)
+        for node in self._nodes:
+            largest = max((counts.setdefault(x, _OPEN_LENGTH**2) for x in node.reads), default=1)
+            for name in node.writes:
+                counts.setdefault(name, largest)
+        return counts
 
 
 def _can_cross(kind: TypeProto) -> bool:
     return kind.HasField("tensor_type") and kind.tensor_type.elem_type not in _PACKED
-
-
-def _elements(kind: TypeProto) -> int:
-    """A guess, where the shape is open."""
-    if not kind.tensor_type.HasField("shape"):
-        return _OPEN_LENGTH**2
-    return math.prod(length.dim_value or _OPEN_LENGTH for length in kind.tensor_type.shape.dim)

@@ -67,7 +67,7 @@ def test_a_classical_model_stays_on_the_cpu():
         label = ArgMax<axis = 1, keepdims = 0>(p)
         odds = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1, 2]>(p)
     }"""
-    assert check(model(pipeline, w=normal(4, 3)), {"x": normal(5, 4)}, optimise=False) == []
+    assert check(model(pipeline, w=normal(4, 3)), {"x": normal(5, 4)}) == []
 
 
 def test_a_loop_is_taken_whole():
