@@ -35,8 +35,7 @@ def source(tmp_path):
     """A copy of what a release is built from, as building leaves files behind."""
     folder = tmp_path / "source"
     for name in PACKAGES.values():
-        products = shutil.ignore_patterns("__pycache__", "libraries")
-        shutil.copytree(ROOT / name, folder / name, ignore=products)
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
