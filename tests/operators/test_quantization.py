@@ -105,7 +105,14 @@ def dequantized_product(*operands, **attributes):
     return case(node("MatMul", normal(9, 96), weights), tolerance=(1e-4, 1e-4))
 
 
+def bnb4(n, k, block_size, **attributes):
+    operands = normal(2, 3, k), const(codes((n * k + 1) // 2)), scales(-(-n * k // block_size))
+    return contrib("MatMulBnb4", *operands, K=k, N=n, block_size=block_size, **attributes)
+
+
 WEIGHTS = {
+    "bnb-fp4": bnb4(72, 128, 64, quant_type=0),
+    "bnb-nf4-across-rows": bnb4(7, 27, 16, quant_type=1),
     "8-bit-columns": dequantized_product(const(codes(96, 104)), scales(104), const(codes(104))),
     "4-bit-blocks": dequantized_product(
         nibbles(ml_dtypes.uint4, 96, 104),

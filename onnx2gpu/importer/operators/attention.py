@@ -97,7 +97,7 @@ def attend(
     ones may hold anything, and so may their values unless `unused_are_finite`.
     """
     _check_operands(q, k, v, bias)
-    k, v = _shared(k, q.shape[1]), _shared(v, q.shape[1])
+    k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
     if visibility.lengths is not None and not unused_are_finite:  # a weight of 0 would not hide NaN
         v = where(iota(v.shape[2], INT32, trailing=1) < visibility.lengths, v, 0)
     scaled = matmul(q, move_axis(k, -1, -2)) * (scale or 1 / math.sqrt(int(q.shape[-1]) or 1))
@@ -127,7 +127,8 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Non
         raise ModelError(f"a mask or bias of {list(bias.shape)} exceeds scores of {list(scores)}")
 
 
-def _shared(x: Tensor, heads: Size) -> Tensor:
+def repeat_heads(x: Tensor, heads: Size) -> Tensor:
+    """Give each of so many heads the one of `x` that it shares with its neighbours."""
     if x.shape[1] == heads:
         return x
     if x.shape[1] < 1 or heads % x.shape[1]:

@@ -17,10 +17,18 @@ from onnx2gpu.graph.movement import (
 from onnx2gpu.graph.sizes import ceil_div
 from onnx2gpu.graph.tensor import Constant, Tensor, apply, cast, constant, expand, full, where
 from onnx2gpu.importer.constants import FourBit
-from onnx2gpu.importer.operators.arguments import check_rank
+from onnx2gpu.importer.operators.arguments import check_choice, check_rank
 from onnx2gpu.importer.operators.quantization import spread
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
+
+_BNB_FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
+_BNB_NF4 = [
+    *(-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+]
+_BNB_LEVELS = [*_BNB_FP4, *(-level for level in _BNB_FP4)], _BNB_NF4
+"""What the codes of bitsandbytes stand for, by quant_type."""
 
 
 def unpack(rows: Tensor, bits: int, run: int = 1) -> Tensor:
@@ -82,6 +90,34 @@ def matmul_n_bits(
     weights = (cast(codes, a.dtype) - zero) * for_each_weight(scales)
     result = matmul(a, transpose(narrow(reshape(weights, [N, -1]), 1, 0, K), [1, 0]))
     return result if bias is None else result + bias
+
+
+@operator("com.microsoft.MatMulBnb4")
+def matmul_bnb4(
+    a: Tensor,
+    b: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,  # concerns the gradient alone
+) -> Tensor:
+    """Blocks run through the flattened [N, K], and a byte's first code is its high half."""
+    check_choice("quant_type", quant_type, (0, 1))
+    if not transB:  # ONNX Runtime's CPU kernel transposes them all the same
+        raise UnsupportedError("transB=0 is not supported")
+    count = N * K
+    if min(N, K, block_size) < 1 or b.dtype != UINT8 or b.size != ceil_div(count, 2):
+        raise ModelError(f"{b.dtype} {list(b.shape)} is not {N} by {K} codes in blocks")
+    pairs = reshape(unpack(reshape(b, [b.size]), 4), [b.size, 2])
+    codes = narrow(reshape(narrow(pairs, 1, 1, 2, -1), [2 * b.size]), 0, 0, count)
+    levels = take(constant(_BNB_LEVELS[quant_type], FLOAT32), codes, 0)
+    scales = spread(reshape(cast(absmax, FLOAT32), [absmax.size]), codes, 0, block_size)
+    weights = reshape(cast(levels * scales, a.dtype), [N, K])
+    return matmul(a, transpose(weights, [1, 0]))
 
 
 @operator("com.microsoft.GatherBlockQuantized")
