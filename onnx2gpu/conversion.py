@@ -7,12 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-import numpy as np
-
 from onnx2gpu.files import StrPath, read_file, refuse_overwriting
-from onnx2gpu.graph.half import survives_half
+from onnx2gpu.importer.halving import with_halved_weights
 from onnx2gpu.limits import MAX_RANK, check_limit
-from onnx2gpu.model import Initializer, Model, Port, Precision
+from onnx2gpu.model import Model, Port, Precision
 from onnx2gpu.model.binfile import read_model, write_model
 from onnx2gpu.model.formats import HEAD_LENGTH, is_safetensors, refuse_lookalike
 from onnx2gpu_runtime.errors import InputError
@@ -21,8 +19,6 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 ModelSource: TypeAlias = "StrPath | bytes | ModelProto"
-
-_SMALLEST_WEIGHT = 256
 
 
 def load_model(source: ModelSource) -> Model:
@@ -47,8 +43,8 @@ def convert(
     Args:
         model: The path or the bytes of a model, or a `ModelProto`.
         output: By default the model's path, ending in `.bin`.
-        precision: "fp16" stores in half each weight that survives the cast, and becomes the
-            file's default precision.
+        precision: "fp16" stores in half the weights and embeddings that can bear it, and becomes
+            the file's default precision.
         shapes: Shapes by input name, to pin dimensions that the model leaves open.
     """
     check_precision(precision)
@@ -61,8 +57,7 @@ def convert(
     if shapes:
         loaded = replace(loaded, inputs=_pinned_inputs(loaded.inputs, shapes))
     if precision == "fp16":
-        weights = {name: _halved(value) for name, value in loaded.initializers.items()}
-        loaded = replace(loaded, initializers=weights)
+        loaded = with_halved_weights(loaded)
     write_model(replace(loaded, precision=precision or loaded.precision), output)
     return Path(output)
 
@@ -83,15 +78,6 @@ def load_model_and_files(source: ModelSource) -> tuple[Model, list[Path]]:
 
     model, data_files = read_onnx_and_data_files(source)
     return model, files + data_files
-
-
-def _halved(constant: Initializer) -> Initializer:
-    # A vector takes little room, and may be a variance, whose smallest entries matter most.
-    data = np.asarray(constant.data)
-    is_weight = data.size >= _SMALLEST_WEIGHT and data.squeeze().ndim > 1
-    if is_weight and data.dtype == np.float32 and survives_half(data):
-        return replace(constant, data=data.astype(np.float16))
-    return constant
 
 
 def _pinned_inputs(

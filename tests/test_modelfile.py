@@ -63,14 +63,10 @@ def version_1_model():
 
 @pytest.fixture
 def source(tmp_path):
-    constants = {
-        "weight": WEIGHT,
-        "vector": WEIGHT.ravel(),
-        "mask": np.where(WEIGHT > 0, 0, np.finfo(F32).min).astype(F32),
-        "epsilon": np.array(1e-5, F32),
-    }
+    constants = {"weight": WEIGHT, "table": WEIGHT}
     inputs = [protos.value("x", shape=("n", 3, None))]
-    proto = protos.model([], inputs, ["x", *constants], constants)
+    product = make_node("MatMul", ["x", "weight"], ["y"])
+    proto = protos.model([product], inputs, ["y", "table"], constants)
     onnx.save(proto, tmp_path / "a modèl.onnx")
     return tmp_path / "a modèl.onnx"
 
@@ -154,7 +150,7 @@ def test_paths_that_do_not_work(source, tmp_path):
         convert(source.read_bytes())
 
 
-def test_fp16_halves_only_weights_that_survive(source):
+def test_fp16_halves_weights(source):
     assert convert(source, precision="fp16") == source.with_suffix(".bin")
     result = read_model(source.with_suffix(".bin"))
     halved = [name for name, item in result.initializers.items() if item.data.dtype != item.dtype]
@@ -172,7 +168,7 @@ def test_fp16_halves_only_weights_that_survive(source):
         (WEIGHT * 0, True),
         (WEIGHT * 1e-6, False),
         (WEIGHT * 1e-30, False),
-        (WEIGHT * 1e5, False),
+        (WEIGHT * 1e4, False),
         (np.append(np.ones(100_000, F32), F32.type("-inf")), False),
         (np.append(WEIGHT, F32.type("nan")), False),
         (np.float32([0.1]), False),
