@@ -6,7 +6,7 @@ from ..plan import Array, Shader
 from .fragments import read_layouts
 from .probes import Probe
 
-_PRODUCT_SOURCE = """#version 460
+_PRODUCT_SOURCE = """#version 450
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension {extension} : require
@@ -32,7 +32,7 @@ void main() {{
     coopMatStore(c, total, 0, SIDE, ROWS);
 }}
 """
-_LAYOUT_SOURCE = """#version 460
+_LAYOUT_SOURCE = """#version 450
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
