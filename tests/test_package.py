@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
@@ -47,12 +48,12 @@ def built(source, kind, suffix):
     return path
 
 
-def check_installation(requirement, folder):
+def check_installation(requirement, folder, pins=(), commands=()):
     builder = venv.EnvBuilder(symlinks=os.name != "nt")
     builder.create(folder / "venv")
     paths = builder.ensure_directories(folder / "venv")
     pip = (sys.executable, "-m", "pip", "--python", paths.env_exe)
-    call(*pip, "install", "--no-compile", requirement, folder=folder)
+    call(*pip, "install", "--no-compile", requirement, *pins, folder=folder)
 
     command = Path(paths.bin_path, "onnx2gpu")
     call(command, "convert", EXAMPLE, "-o", "model.bin", folder=folder)
@@ -62,6 +63,8 @@ def check_installation(requirement, folder):
 
     (folder / "program.py").write_text("from onnxruntime import InferenceSession")
     call(command, "exec", "program.py", folder=folder)
+    for arguments in commands:
+        call(command, *arguments, folder=folder)
 
     # ONNX Runtime is lent from this environment, which is quicker than installing it.
     (folder / "onnxruntime").symlink_to(Path(onnxruntime.__file__).parent)
@@ -90,3 +93,14 @@ def test_sdist(source, tmp_path):
 @pytest.mark.slow
 def test_git_url(tmp_path):
     check_installation(f"git+{ROOT.as_uri()}", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="They have no wheels for this Python")
+def test_the_lowest_versions_of_the_dependencies(source, tmp_path, monkeypatch):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pins = [line.split(",")[0].replace(">=", "==") for line in project["dependencies"]]
+    assert all("==" in pin for pin in pins)
+    monkeypatch.setenv("ONNX2GPU_CACHE", str(tmp_path / "cache"))
+    commands = [("devices", "--check"), ("info", EXAMPLE), ("bench", EXAMPLE, "--seconds", "0")]
+    check_installation(built(source, "wheel", ".whl"), tmp_path, pins, commands)

@@ -31,7 +31,7 @@ def shader(body, *buffers):
         for index, (*qualifiers, kind, name) in enumerate(map(str.split, buffers))
         for qualifier in [" ".join(qualifiers)]
     )
-    source = f"""#version 460
+    source = f"""#version 450
         layout(local_size_x = {THREADS}) in;
         layout(push_constant) uniform Constants {{ int count; }};
         {declarations}

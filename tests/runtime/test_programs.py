@@ -72,7 +72,7 @@ def test_a_failed_upload_is_tried_again(device):
 
 def test_a_compile_error_shows_its_line():
     with pytest.raises(Error, match=r"2: void main\(\) \{ missing = 1; \}"):
-        compiler.to_spirv("#version 460\nvoid main() { missing = 1; }", (1, 6))
+        compiler.to_spirv("#version 450\nvoid main() { missing = 1; }", (1, 6))
 
 
 @pytest.mark.parametrize("minor", [5, 6])
@@ -83,7 +83,7 @@ def test_spirv_version(minor):
 
 def test_advertised_types_and_subgroups_work(device):
     size = device.capabilities.subgroup_size
-    source = f"""#version 460
+    source = f"""#version 450
         #extension GL_EXT_shader_explicit_arithmetic_types : require
         #extension GL_KHR_shader_subgroup_arithmetic : require
         layout(local_size_x = {size or 1}) in;

@@ -1,4 +1,8 @@
-"""GLSL to SPIR-V, through the glslang library that comes in the slangpy wheel."""
+"""GLSL to SPIR-V, through the glslang library that comes in the slangpy wheel.
+
+Keep every shader at `#version 450`. A second version costs 0.3 s and 20 MB for its own tables of
+built-ins, and with slangpy 0.30 it can crash the process at exit.
+"""
 
 import ctypes
 import functools
