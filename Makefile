@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint test-driver
+.PHONY: demo test test-all test-clients lint test-driver
 
 demo: .venv/has-demo
 	$(BIN)/onnx2gpu devices 2>/dev/null || $(BIN)/onnx2gpu devices --install-software
@@ -14,6 +14,10 @@ test: lint test-driver
 
 test-all: lint test-driver .venv/has-slow-tests
 	$(BIN)/pytest -n 2
+
+# These libraries bring PyTorch, which is several gigabytes.
+test-clients: test-driver .venv/has-client-tests
+	$(BIN)/pytest tests/provider/test_clients.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

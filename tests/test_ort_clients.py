@@ -1,35 +1,20 @@
-"""Libraries that import ONNX Runtime themselves, unchanged, on it and on the stand-in."""
+"""Libraries that import ONNX Runtime themselves, unchanged, on its CPU and on onnx2gpu."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from benchmarks.rapidocr_pages import read_in_new_process
+from benchmarks.rapidocr_pages import read_pages
 from models import pages, real_models
 from models.real_models import CACHE, Hub
-from onnx2gpu import ort
+from tests import clients
 
 
-def _call(function, arguments, is_ours):
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    if is_ours:
-        ort.install()
-    result = function(*arguments)
-    import onnxruntime
-
-    assert (onnxruntime is ort) == is_ours
-    return result
-
-
-def on_both(function, *arguments):
-    """The results on the stand-in and on ONNX Runtime, each from a process of its own."""
-    for is_ours in (True, False):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            yield process.submit(_call, function, arguments, is_ours).result()
+@pytest.fixture(params=["stand-in", pytest.param("provider", marks=pytest.mark.slow)])
+def on_both(request):
+    return partial(clients.on_both, request.param)
 
 
 def identify(texts):
@@ -40,7 +25,7 @@ def identify(texts):
     return [str(result.output.label) for result in results], [result.score for result in results]
 
 
-def test_magika():
+def test_magika(on_both):
     texts = [
         "import os\n\n" + "def step(path):\n    return os.path.join(path, 'x')\n\n" * 20,
         "id,name,price\n" + "".join(f"{i},item{i},{i * 7}.50\n" for i in range(30)),
@@ -51,9 +36,9 @@ def test_magika():
 
 
 @pytest.mark.slow
-def test_rapidocr():
+def test_rapidocr(on_both):
     picture = pages.page(0, 640, 300)
-    (ours,), (theirs,) = (read_in_new_process([picture], mode) for mode in ("fp32", None))
+    (ours,), (theirs,) = on_both(read_pages, [picture], None, False)
     assert ours.lines == theirs.lines
     assert ours.lines[0] == "Harbour Notes"
     np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-3)
@@ -68,7 +53,7 @@ def speak(model, settings, text):
 
 
 @pytest.mark.slow
-def test_piper():
+def test_piper(on_both):
     voice = real_models.MODELS["piper"].source
     settings = Hub(voice.repo, f"{voice.file}.json").fetch(CACHE)
     ours, theirs = on_both(speak, real_models.path("piper"), settings, "Hello there. It works.")
@@ -85,7 +70,7 @@ def embed(folder, texts):
 
 
 @pytest.mark.slow
-def test_fastembed(tmp_path):
+def test_fastembed(on_both, tmp_path):
     (tmp_path / "model.onnx").write_bytes(real_models.path("minilm").read_bytes())
     repo = real_models.MODELS["minilm"].source.repo
     for name in ("config", "tokenizer", "tokenizer_config", "special_tokens_map"):
