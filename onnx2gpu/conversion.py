@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -22,8 +22,11 @@ ModelSource: TypeAlias = "StrPath | bytes | ModelProto"
 
 
 def load_model(source: ModelSource) -> Model:
-    """Open an ONNX model or a model.bin, whichever the content shows it to be."""
-    return load_model_and_files(source)[0]
+    """Open an ONNX model or a model.bin, whichever the content shows it to be.
+
+    A model.bin is not checked for what it needs, so that any can be described.
+    """
+    return _read(source, read_model)[0]
 
 
 def check_precision(precision: object) -> None:
@@ -63,14 +66,20 @@ def convert(
 
 
 def load_model_and_files(source: ModelSource) -> tuple[Model, list[Path]]:
-    """Return a model and the files that it was read from."""
+    """Return a model that is fit to run, and the files that it was read from."""
+    return _read(source, _read_and_check)
+
+
+def _read(
+    source: ModelSource, read_bin: Callable[[StrPath | bytes], Model]
+) -> tuple[Model, list[Path]]:
     if isinstance(source, bytearray | memoryview):
         source = bytes(source)
     files = [Path(source)] if isinstance(source, str | os.PathLike) else []
     if isinstance(source, str | os.PathLike | bytes):
         head = source[:HEAD_LENGTH] if isinstance(source, bytes) else read_file(source, HEAD_LENGTH)
         if is_safetensors(head):
-            return read_model(source), files
+            return read_bin(source), files
         refuse_lookalike(head)
 
     # Importing onnx is slow, and a model.bin has no need of it.
@@ -78,6 +87,20 @@ def load_model_and_files(source: ModelSource) -> tuple[Model, list[Path]]:
 
     model, data_files = read_onnx_and_data_files(source)
     return model, files + data_files
+
+
+def _read_and_check(source: StrPath | bytes) -> Model:
+    """Another release may have written a model.bin, with other operators and checks."""
+    # Only now, so that a session's device opens while the operators are imported.
+    from onnx2gpu.execution.control import check_signatures
+    from onnx2gpu.importer.checks import check_model
+    from onnx2gpu.importer.refusals import Refusals
+
+    model, refusals = read_model(source), Refusals()
+    check_model(model, refusals)
+    refusals.raise_if_needed()
+    check_signatures(model)
+    return model
 
 
 def _pinned_inputs(

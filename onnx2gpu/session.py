@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from onnx2gpu.conversion import ModelSource, check_precision, load_model
+from onnx2gpu.conversion import ModelSource, check_precision, load_model, load_model_and_files
 from onnx2gpu.execution.feeds import check_names, checked
 from onnx2gpu.execution.results import Request, Targets, on_the_device, owned, request
 from onnx2gpu.execution.streaming import in_order, snapshot
@@ -231,7 +231,7 @@ class Session:
         vars(self).update(state, _model=load_model(state["_model"]))
 
     def _load(self, source: "ModelSource | Model") -> Model:
-        return source if isinstance(source, Model) else load_model(source)
+        return source if isinstance(source, Model) else load_model_and_files(source)[0]
 
     @cached_property
     def _executor(self) -> "Executor":

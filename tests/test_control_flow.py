@@ -322,3 +322,21 @@ def test_scan_of_nothing_and_of_unequal_lengths():
 
 def test_every_operator_that_the_importer_leaves_to_the_host_is_run():
     assert control.FUNCTIONS.keys() == CONTROL_OPERATORS
+
+
+@pytest.mark.parametrize("declared", ["", "[1]"])
+@pytest.mark.parametrize("given", ["go", '""'])
+def test_the_counter_and_the_condition_have_the_rank_that_the_body_declares(declared, given):
+    model = parse(f"""
+        main (int64 count, bool{declared} go, float[4, 3] x) => (float[] rows, bool[] flags) {{
+            rows, flags = Loop (count, {given}) <body = step (int64{declared} i, bool{declared} c)
+                    => (bool{declared} again, float[] row, bool{declared} flag) {{
+                again = Identity (c)
+                row = Gather (x, i)
+                flag = Not (c)
+            }}>
+        }}""")
+    compare(
+        model,
+        {"count": integer(3), "go": np.ones([1] if declared else [], bool), "x": floats(4, 3)},
+    )

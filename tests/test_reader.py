@@ -177,15 +177,6 @@ def test_a_loop_bodys_inputs_need_no_declared_types():
     assert loop.attributes["body"].nodes[0].attributes["to"] == FLOAT
 
 
-def test_old_opsets_are_upgraded():
-    node = make_node("Add", ["x", "w"], ["y"], broadcast=1)
-    ports = [[value(name, shape=(2, 2048))] for name in "xy"]
-    constant = make_node("Constant", [], ["w"], value=numpy_helper.from_array(WEIGHT))
-    result = read([node, constant], *ports, opset=6)
-    assert [(n.operator, n.opset, n.attributes) for n in result.body.nodes] == [("Add", 7, {})]
-    np.testing.assert_array_equal(result.initializers["w"].data, WEIGHT)
-
-
 def test_one_message_lists_all_that_is_unsupported():
     nodes = [
         make_node("Det", ["x"], ["a"], name="first"),

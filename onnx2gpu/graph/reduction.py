@@ -8,9 +8,11 @@ import numpy as np
 
 from onnx2gpu.graph.dtypes import INT32, INT64, DType, highest, is_float, lowest
 from onnx2gpu.graph.movement import iota, normal_axis
+from onnx2gpu.graph.scalars import is_defined
 from onnx2gpu.graph.size_arithmetic import apply_to_sizes
 from onnx2gpu.graph.sizes import product, same
 from onnx2gpu.graph.tensor import Elementwise, Sizes, Tensor, apply, cast, equal, fold, full, where
+from onnx2gpu_runtime.errors import ModelError
 
 Combiner: TypeAlias = Literal["add", "mul", "min", "max"]
 
@@ -46,6 +48,8 @@ def identity(combiner: Combiner, dtype: DType) -> float:
 
 def reduce(combiner: Combiner, x: Tensor, axes: Iterable[int]) -> Tensor:
     """The reduced axes stay, with length 1. Floats are accumulated in float32 at least."""
+    if not is_defined(combiner, x.dtype):
+        raise ModelError(f"{combiner} is not defined for {x.dtype}")
     normal = {normal_axis(axis, x.rank) for axis in axes}
     long = tuple(axis for axis in sorted(normal) if not same(x.shape[axis], 1))
     if not long:

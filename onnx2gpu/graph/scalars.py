@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx2gpu.graph.dtypes import is_integer
+from onnx2gpu.graph.dtypes import BOOL, is_integer
 from onnx2gpu_runtime.plan import Array
 
 
@@ -79,6 +79,25 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round_cast": lambda x: x,  # to a 16-bit float, whose precision a "cast" in a shader may exceed
 }
 PREDICATES = frozenset({"isnan", "isinf", "equal", "less", "less_equal"})
+NOT_IN_FLOAT64 = frozenset(
+    {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"}
+    | {"erf", "pow"}
+)
+"""Those that shaders lack for that type."""
+_OF_FLOATS = (NOT_IN_FLOAT64 - {"pow"}) | {
+    *("sqrt", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "exact_div", "isnan", "isinf"),
+    *("floor", "ceil", "round"),
+}
+_ON_BITS = frozenset({"not", "and", "or", "xor"})
+_OF_BOOLS = _ON_BITS | {"min", "max", "equal", "where", "copy", "cast", "bitcast"}
+
+
+def is_defined(function: str, operand: np.dtype[Any]) -> bool:
+    if operand == BOOL:
+        return function in _OF_BOOLS
+    if is_integer(operand):
+        return function not in _OF_FLOATS
+    return function not in _ON_BITS and not function.startswith("shift")
 
 
 def compute(function: str, dtype: np.dtype[Any], *arguments: Array) -> Array:

@@ -16,7 +16,17 @@ import numpy as np
 
 from onnx2gpu.graph import scalars
 from onnx2gpu.graph.digest import digest
-from onnx2gpu.graph.dtypes import BOOL, FLOAT32, INT64, DType, is_float, is_short_float
+from onnx2gpu.graph.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    DType,
+    highest,
+    is_float,
+    is_integer,
+    is_short_float,
+    lowest,
+)
 from onnx2gpu.graph.size_arithmetic import apply_to_sizes
 from onnx2gpu.graph.sizes import Expr, Shape, Size, hint, product, same, same_shape
 from onnx2gpu.limits import MAX_FOLDED_BYTES, MAX_FOLDED_STEPS
@@ -183,6 +193,11 @@ def constant(values: Any, dtype: DType | None = None) -> Tensor:
     array = np.asarray(values, None if isinstance(values, np.ndarray) else object)
     if array.dtype == object and any(isinstance(element, Expr) for element in array.flat):
         return Sizes(array, dtype)
+    if array.dtype == object and is_integer(dtype):
+        low, high = lowest(dtype), highest(dtype)
+        for number in array.flat:
+            if not low - 1 < number < high + 1:
+                raise ModelError(f"{dtype} cannot hold the number {number}")
     with np.errstate(over="ignore"):
         data = array.astype(dtype, copy=False)
     return Constant(digest(data.shape, dtype.name, data.tobytes()), data.shape, dtype, lambda: data)
@@ -271,6 +286,8 @@ def apply(function: str, *operands: Operand, dtype: DType | None = None) -> Tens
     if len(types) > 1:
         raise ModelError(f"the types {' and '.join(sorted(map(str, types)))} do not match")
     common = types.pop() if types else dtype or FLOAT32
+    if not scalars.is_defined(function, common):
+        raise ModelError(f"{function} is not defined for {common}")
     inputs = [x if isinstance(x, Tensor) else _number(x, common) for x in operands]
     dtype = dtype or (BOOL if function in scalars.PREDICATES else common)
     return elementwise(function, broadcast_shape(*(x.shape for x in inputs)), dtype, *inputs)

@@ -5,12 +5,15 @@ left out), and its keyword-only parameters are the node's attributes.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Place: TypeAlias = Literal["device", "host"]
+
+_PAST_ALL_OPSETS = 1 << 63
 
 CONTEXT = frozenset({"opset", "output_count", "call"})
 """Keyword parameters that describe the node and are not attributes."""
@@ -25,14 +28,20 @@ CONTROL_OPERATORS = frozenset(
 @dataclass(frozen=True)
 class Operator:
     name: str
-    since: int
-    function: Callable[..., Any]
+    opsets: range
+    functions: tuple[Callable[..., Any], ...]
+    """Its own, and any that this passes keywords on to."""
     place: Place
     measure: Callable[..., Any] | None
     keywords: frozenset[str]
     wide: bool
+    takes_containers: bool
 
     @property
+    def function(self) -> Callable[..., Any]:
+        return self.functions[0]
+
+    @cached_property
     def attributes(self) -> frozenset[str]:
         # ONNX Runtime's domain has one version, and uses "opset" as the name of an attribute.
         ordinary = {"opset"} if self.name.startswith("com.microsoft.") else set()
@@ -40,18 +49,22 @@ class Operator:
 
 
 OPERATORS: dict[str, list[Operator]] = {}
-"""For each name, its implementations from the newest opset down."""
+"""For each name, its implementations in the order that `lookup` tries them."""
 
 
 def operator(
     *names: str,
     since: int = 1,
+    before: int = _PAST_ALL_OPSETS,
     place: Place = "device",
     measure: Callable[..., Any] | None = None,
     like: Callable[..., Any] | None = None,
     wide: bool = False,
+    takes_containers: bool = False,
 ) -> Callable[[Function], Function]:
     """Register a function for operators from opset `since` until a later registration.
+
+    One that ends `before` an opset is an early form, and goes before those that do not end.
 
     On the "device", it takes and returns `Tensor`s. If the shape of its result depends on data,
     `measure` takes the same arguments and returns a small tensor; that is computed first, and
@@ -60,21 +73,38 @@ def operator(
     On the "host", it takes and returns NumPy arrays: this is for what is sequential by nature.
 
     It also takes the keywords of `like`, a function that it passes them on to. If it is
-    `wide`, its kernels never use half precision.
+    `wide`, its kernels never use half precision. If it `takes_containers`, an input may be a
+    sequence or an empty optional.
     """
 
     def register(function: Function) -> Function:
-        signatures = [inspect.signature(item) for item in (function, like) if item is not None]
+        functions: tuple[Callable[..., Any], ...] = (
+            (function,) if like is None else (function, like)
+        )
+        signatures = [inspect.signature(item) for item in functions]
         parameters = [p for signature in signatures for p in signature.parameters.values()]
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        details = range(since, before), functions, place, measure, keywords, wide, takes_containers
         for name in names:
             versions = OPERATORS.setdefault(name, [])
-            versions.append(Operator(name, since, function, place, measure, keywords, wide))
-            versions.sort(key=lambda version: -version.since)
+            versions.append(Operator(name, *details))
+            versions.sort(key=lambda version: (version.opsets.stop, -version.opsets.start))
         return function
 
     return register
 
 
 def lookup(name: str, opset: int) -> Operator | None:
-    return next((version for version in OPERATORS.get(name, ()) if version.since <= opset), None)
+    return next((version for version in OPERATORS.get(name, ()) if opset in version.opsets), None)
+
+
+def lack(name: str, opset: int, attributes: Iterable[str]) -> str | None:
+    """Name what keeps a node from running as it is, if anything does."""
+    if name in CONTROL_OPERATORS:
+        return None
+    if (found := lookup(name, opset)) is None:
+        return name
+    known = found.attributes
+    return next(
+        (f"{name} with the attribute {key}" for key in attributes if key not in known), None
+    )

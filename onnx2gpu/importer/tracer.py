@@ -82,14 +82,12 @@ def blaming(node: Node, scope: Scope | None = None) -> Iterator[None]:
     except ModelError as error:
         compared_sizes = None if scope is None else scope.comparisons != comparisons
         raise NodeError(f"{place}: {error}", node.name, compared_sizes) from None
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ModelError(f"{place} has inputs or attributes that do not fit: {error}") from error
 
 
 class Tracer:
     """`outer` gives the values that were not computed by a traced node, or raises `KeyError`."""
 
-    def __init__(self, outer: Callable[[str], Traced], scope: Scope) -> None:
+    def __init__(self, outer: Callable[[str], Traced], scope: Scope | None = None) -> None:
         self.values: dict[str, Traced] = {}
         self._outer, self._scope = outer, scope
 
@@ -102,12 +100,11 @@ class Tracer:
             return self._trace_branch(node)
         if place_of(node) != "device":
             raise NeedsHost({})
-        operator = operator_of(node)
         inputs = {name: self[name] for name in node.inputs if name}
         token = origin.set(node.name)
         try:
             with blaming(node, self._scope):
-                results = bind_outputs(node, self._apply(node, operator, inputs))
+                results = self.results(node, inputs)
                 for result in results.values():
                     _check_size(result)
         except NotOnHost as missing:
@@ -116,7 +113,13 @@ class Tracer:
             origin.reset(token)
         self.values.update(results)
 
-    def _apply(self, node: Node, operator: Operator, inputs: dict[str, Traced]) -> Any:
+    def results(self, node: Node, inputs: dict[str, Traced]) -> dict[str, Any]:
+        """Apply a node's operator. What it measures first is added to `inputs`."""
+        operator = operator_of(node)
+        for name, value in inputs.items():
+            if not isinstance(value, Tensor) and not operator.takes_containers:
+                kind = "an empty optional" if value is None else "a sequence"
+                raise ModelError(f"its input {name!r} is {kind}, not a tensor")
         arguments = [inputs.get(name) for name in node.inputs]
         options = keywords(node, operator)
         for key, value in options.items():
@@ -132,7 +135,7 @@ class Tracer:
             except KeyError:
                 inputs[name] = operator.measure(*arguments, **options)
             arguments.insert(0, inputs[name])
-        return operator.function(*arguments, **options)
+        return bind_outputs(node, operator.function(*arguments, **options))
 
     def _trace_branch(self, node: Node) -> None:
         """Inline the branch that is taken, if the host can tell which."""

@@ -3,6 +3,7 @@
 Nothing here depends on a device or an input shape, and using it needs no `onnx` package.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -89,6 +90,14 @@ class Body:
 
 def bodies_of(node: Node) -> list[Body]:
     return [value for value in node.attributes.values() if isinstance(value, Body)]
+
+
+def nodes_in(body: Body) -> Iterator[Node]:
+    """Each node, after those of its own bodies."""
+    for node in body.nodes:
+        for inner in bodies_of(node):
+            yield from nodes_in(inner)
+        yield node
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from onnx2gpu.execution.control import flow, sequences
-from onnx2gpu.model import Node
+from onnx2gpu.importer.signatures import check_signature
+from onnx2gpu.importer.tracer import blaming
+from onnx2gpu.model import Model, Node, nodes_in
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "If": flow.branch,
@@ -29,3 +31,11 @@ def function_of(node: Node) -> Callable[..., Any]:
     if node.operator == "Scan" and node.opset < _FIRST_SCAN_WITHOUT_BATCHES:
         return flow.scan_batches
     return FUNCTIONS[node.operator]
+
+
+def check_signatures(model: Model) -> None:
+    """For a model that ONNX's schemas have not checked."""
+    for node in nodes_in(model.body):
+        if node.operator in FUNCTIONS:
+            with blaming(node):
+                check_signature(node, function_of(node), skipped=1)

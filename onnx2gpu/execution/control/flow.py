@@ -6,8 +6,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from onnx2gpu.execution.control.sequences import element, stack, with_axis_moved
+from onnx2gpu.execution.control.sequences import element, number, stack, with_axis_moved
 from onnx2gpu.execution.values import Data, Runner, SharedList, Value
+from onnx2gpu.graph.dtypes import BOOL, INT64, DType
 from onnx2gpu.graph.movement import normal_axis
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.model import Body, Initializer, Node
@@ -24,7 +25,7 @@ def branch(
     runner: Runner, condition: Value, *, then_branch: Body, else_branch: Body
 ) -> tuple[Value, ...]:
     """The tracer inlines the branch instead, where it can tell which one is taken."""
-    return tuple(runner.function(then_branch if _number(runner, condition) else else_branch)(()))
+    return tuple(runner.function(then_branch if number(runner, condition) else else_branch)(()))
 
 
 def loop(
@@ -34,14 +35,20 @@ def loop(
     *initial: Value,
     body: Body,
     empty_outputs: EmptyOutputs,
+    counter_rank: int = 0,
+    condition_rank: int | None = None,
 ) -> tuple[Value, ...]:
     """The body's condition counts even if the node has none, as exporters expect for `break`."""
-    limit = math.inf if trip_count is None else _number(runner, trip_count)
+    limit = math.inf if trip_count is None else number(runner, trip_count)
     step, carried = runner.function(body), 1 + len(initial)
-    state = _variables(runner, [np.array(True) if condition is None else condition, *initial])
+    condition = np.array(True) if condition is None else condition
+    if condition_rank is not None:
+        condition = _with_rank(bool(number(runner, condition)), BOOL, condition_rank)
+    state = _variables(runner, [condition, *initial])
     collected, iteration = _collectors(body, carried), 0
-    while iteration < limit and _number(runner, state[0]):
-        state = _collect(runner, step([np.array(iteration, np.int64), *state]), collected)
+    while iteration < limit and number(runner, state[0]):
+        counter = _with_rank(iteration, INT64, counter_rank)
+        state = _collect(runner, step([counter, *state]), collected)
         iteration += 1
     empties = zip(collected, empty_outputs[carried:], strict=True)
     return *state[1:], *(_stacked(runner, parts, empty) for parts, empty in empties)
@@ -105,11 +112,8 @@ def scan_batches(
     return tuple(stack(runner, parts) for parts in zip(*items, strict=True))
 
 
-def _number(runner: Runner, value: Value) -> int:
-    array = runner.array(value)
-    if array.size != 1:
-        raise ModelError(f"expected one element, not the shape {list(array.shape)}")
-    return int(array.item())
+def _with_rank(value: int, dtype: DType, rank: int) -> Data:
+    return np.array([value] if rank else value, dtype)
 
 
 def _variables(runner: Runner, values: Sequence[Value]) -> list[Value]:
@@ -156,7 +160,9 @@ def _split_operands(
 
 
 def _common_length(scanned: Sequence[Data | Tensor], axes: Sequence[int]) -> int:
-    lengths = [int(x.shape[axis]) for x, axis in zip(scanned, axes, strict=True)]
+    lengths = [
+        int(x.shape[normal_axis(axis, len(x.shape))]) for x, axis in zip(scanned, axes, strict=True)
+    ]
     if len(set(lengths)) > 1:
         raise ModelError(f"the scanned inputs have the different lengths {lengths}")
     return lengths[0]

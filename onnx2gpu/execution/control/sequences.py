@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from onnx2gpu.execution.values import Data, Runner, SharedList, Value
+from onnx2gpu.graph.dtypes import is_float
 from onnx2gpu.graph.movement import normal_axis
 from onnx2gpu_runtime.errors import InputError, ModelError
 from onnx2gpu_runtime.plan import Array
@@ -82,6 +83,13 @@ def element(runner: Runner, x: Value, index: int, axis: int = 0) -> Data:
     return runner.data(runner.compute("Gather", x, np.array(index, np.int32), axis=axis))
 
 
+def number(runner: Runner, value: Value) -> int:
+    array = runner.array(value)
+    if array.size != 1 or is_float(array.dtype):
+        raise ModelError(f"expected one integer, not {array.dtype} of {list(array.shape)}")
+    return int(array.item())
+
+
 def stack(runner: Runner, parts: Sequence[Data]) -> Data:
     _check_alike(parts, first_axis=0)
     return runner.join(parts, (len(parts), *parts[0].shape))
@@ -111,7 +119,7 @@ def _items(sequence: Value) -> list[Value] | SharedList:
 
 def _position(runner: Runner, position: Value, items: list[Value] | SharedList, last: int) -> int:
     """The position counted from the front. If the node leaves it out, that is `last`."""
-    index = last if position is None else int(runner.array(position).item())
+    index = last if position is None else number(runner, position)
     if not -len(items) <= index <= last:
         raise InputError(f"position {index} is out of range for a sequence of {len(items)} tensors")
     return index + len(items) if index < 0 else index

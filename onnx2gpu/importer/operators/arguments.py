@@ -23,9 +23,23 @@ def element_type(code: int) -> DType:
     return dtype_named(_TYPE_NAMES[code])
 
 
+def element_code(name: str) -> int:
+    """The number of a type in `TensorProto.DataType`, such as "FLOAT"."""
+    ours = {"FLOAT": "float32", "DOUBLE": "float64"}.get(name, name.lower())
+    if ours not in _TYPE_NAMES.values():
+        raise UnsupportedError(f"computing in the element type {name!r} is not supported")
+    return next(code for code, known in _TYPE_NAMES.items() if known == ours)
+
+
 def check_choice(attribute: str, value: object, choices: Iterable[object]) -> None:
     if value not in (allowed := list(choices)):
         raise ModelError(f"{attribute} is {value!r}, which is not one of {allowed}")
+
+
+def check_least(least: int, **attributes: float) -> None:
+    for name, value in attributes.items():
+        if not value >= least:
+            raise ModelError(f"{name} must be at least {least}, not {value}")
 
 
 def check_rank(x: Tensor, least: int) -> None:

@@ -178,7 +178,7 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     return x if dtype == x.dtype else apply("bitcast", x, dtype=dtype)
 
 
-@operator("Identity")
+@operator("Identity", takes_containers=True)
 def identity(value: object) -> object:
     return value
 

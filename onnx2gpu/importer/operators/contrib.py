@@ -17,6 +17,7 @@ from onnx2gpu.importer.registry import OPERATORS, operator
 _ACTIVATIONS = (
     *("Relu", "LeakyRelu", "ThresholdedRelu", "Elu", "Selu", "Clip"),
     *("Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softplus", "Softsign"),
+    "",  # none
 )
 
 
@@ -42,7 +43,6 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
 def _activated(x: Tensor, name: str, parameters: dict[str, float]) -> Tensor:
     if not name:
         return x
-    check_choice("activation", name, _ACTIVATIONS)
     oldest = OPERATORS[name][-1]  # which takes its parameters as attributes
     attributes = {key: value for key, value in parameters.items() if key in oldest.attributes}
     result: Tensor = oldest.function(x, **attributes)
@@ -60,6 +60,7 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **window: Any,
 ) -> Tensor:
+    check_choice("activation", activation, _ACTIVATIONS)
     names = ("min", "max") if activation == "Clip" else ("alpha", "beta")
     parameters = dict(zip(names, activation_params, strict=False))
     return _activated(_plus(conv(x, weights, bias, **window), residual), activation, parameters)
@@ -77,6 +78,7 @@ def fused_gemm(
     activation_gamma: float | None = None,
     **attributes: Any,
 ) -> Tensor:
+    check_choice("activation", activation, _ACTIVATIONS)
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     parameters = {name: value for name, value in given.items() if value is not None}
     return _activated(gemm(a, b, c, **attributes), activation, parameters)

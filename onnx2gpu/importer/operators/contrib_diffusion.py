@@ -5,7 +5,7 @@ from typing import Any
 from onnx2gpu.graph.movement import move_axis, narrow, reshape
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.importer.operators.activations import gelu, swish
-from onnx2gpu.importer.operators.arguments import check_rank
+from onnx2gpu.importer.operators.arguments import check_least, check_rank
 from onnx2gpu.importer.operators.convolution import conv
 from onnx2gpu.importer.operators.normalization import group_normalization
 from onnx2gpu.importer.registry import operator
@@ -28,6 +28,7 @@ def group_norm(
     channels_last: int = 1,
     epsilon: float = 1e-5,
 ) -> Tensor:
+    check_least(1, groups=groups)
     channels = -1 if channels_last else 1
     planes = move_axis(x, channels, 1)
     normal = group_normalization(planes, gamma, beta, num_groups=groups, epsilon=epsilon)
@@ -54,6 +55,7 @@ def skip_group_norm(
 
 @operator("com.microsoft.BiasSplitGelu")
 def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    check_rank(x, 1)
     total, half = x + bias, x.shape[-1] // 2
     return narrow(total, -1, 0, half) * gelu(narrow(total, -1, half, half))
 

@@ -9,21 +9,26 @@ from onnx2gpu.graph.dtypes import is_float
 from onnx2gpu.graph.movement import move_axis
 from onnx2gpu.graph.sizes import Size, larger
 from onnx2gpu.graph.tensor import Tensor, broadcast_shape, cast
-from onnx2gpu.importer.operators.arguments import per_channel, widened
-from onnx2gpu.importer.operators.geometry import SAME, entries, leading_half, window_geometry
+from onnx2gpu.importer.operators.arguments import check_least, per_channel, widened
+from onnx2gpu.importer.operators.geometry import (
+    SAME,
+    check_window,
+    entries,
+    leading_half,
+    window_geometry,
+)
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
 
 
 def _check_weights(x: Tensor, weights: Tensor, kernel_shape: Sequence[int], group: int) -> None:
+    check_least(1, group=group)
     if weights.dtype != x.dtype:
         raise ModelError(f"the input is {x.dtype}, but the weights are {weights.dtype}")
     if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
         raise ModelError(
             f"kernel_shape is {list(kernel_shape)}, but the weights are {list(weights.shape)}"
         )
-    if group < 1:
-        raise ModelError(f"group must be at least 1, not {group}")
 
 
 def _with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -43,6 +48,7 @@ def conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
+    check_window(kernel_shape, auto_pad, dilations, pads, strides)
     _check_weights(x, weights, kernel_shape, group)
     geometry = window_geometry(x.shape, weights.shape[2:], auto_pad, dilations, pads, strides)
     return _with_bias(convolve(x, weights, geometry, group), bias)
@@ -63,6 +69,7 @@ def conv_transpose(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
+    check_window(kernel_shape, auto_pad, dilations, pads, strides)
     _check_weights(x, weights, kernel_shape, group)
     geometry = window_geometry(x.shape, weights.shape[2:], auto_pad, dilations, pads, strides)
     rank = x.rank - 2

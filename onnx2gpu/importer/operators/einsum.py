@@ -16,7 +16,7 @@ from onnx2gpu.limits import check_limit
 from onnx2gpu_runtime.errors import ModelError
 
 MAX_OPERANDS = 256
-_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Term:
 @operator("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
     check_limit(len(operands), MAX_OPERANDS, "the number of operands")
-    inputs, output = _parse(equation, [x.rank for x in operands])
+    terms, result_term = _split(equation, len(operands))
+    inputs, output = _labelled(terms, result_term, [x.rank for x in operands])
     sizes: dict[str, Size] = {}
     for x, labels in zip(operands, inputs, strict=True):
         for label, length in zip(labels, x.shape, strict=True):
@@ -55,31 +56,37 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
     return reshape(result, [sizes[label] for label in output])
 
 
-def _parse(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
+def _split(equation: str, operand_count: int) -> tuple[list[str], str | None]:
+    """The terms of the operands, and that of the result unless it is left implicit."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not all(map(_TERM.fullmatch, [*terms, right])):
+        raise ModelError(f"the equation {equation!r} is malformed")
+    if len(terms) != operand_count:
+        raise ModelError(f"the equation {equation!r} does not have {operand_count} operands")
+    letters = right.replace("...", "")
+    if len(set(letters)) < len(letters) or not set(letters) <= set(left):
+        raise ModelError(f"the output of {equation!r} repeats a label or has a new one")
+    return terms, right if arrow else None
+
+
+def _labelled(
+    terms: list[str], result: str | None, ranks: list[int]
+) -> tuple[list[list[str]], list[str]]:
     """Label every axis. Those under an ellipsis are numbered from the right."""
 
     def labels(term: str, rank: int | None, ellipsis_rank: int = 0) -> list[str]:
-        match = _TERM.fullmatch(term)
-        if match is None:
-            raise ModelError(f"the equation {equation!r} is malformed")
-        head, ellipsis, tail = match.groups()
+        head, ellipsis, tail = term.partition("...")
         count = ellipsis_rank if rank is None else rank - len(head) - len(tail)
         if rank is not None and (count < 0 or (count and not ellipsis)):
             raise ModelError(f"the term {term!r} does not fit an operand of rank {rank}")
         return [*head, *map(str, range(count if ellipsis else 0, 0, -1)), *tail]
 
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    if len(terms) != len(ranks):
-        raise ModelError(f"the equation {equation!r} does not have {len(ranks)} operands")
     inputs = [labels(term, rank) for term, rank in zip(terms, ranks, strict=True)]
     counts = Counter(label for term in inputs for label in term)
-    if not arrow:
-        right = "..." + "".join(sorted(c for c in counts if c.isalpha() and counts[c] == 1))
-    output = labels(right, None, sum(label.isdigit() for label in counts))
-    if len(set(output)) < len(output) or not set(output) <= set(counts):
-        raise ModelError(f"the output of {equation!r} repeats a label or has a new one")
-    return inputs, output
+    if result is None:
+        result = "..." + "".join(sorted(c for c in counts if c.isalpha() and counts[c] == 1))
+    return inputs, labels(result, None, sum(label.isdigit() for label in counts))
 
 
 def _term(x: Tensor, labels: list[str], sizes: dict[str, Size]) -> Term:

@@ -23,6 +23,20 @@ def leading_half(total: Size, auto_pad: str) -> Size:
     return total // 2 if auto_pad == "SAME_UPPER" else (total + 1) // 2
 
 
+def check_window(
+    kernel_shape: Sequence[int],
+    auto_pad: str,
+    dilations: Sequence[int],
+    pads: Sequence[int],
+    strides: Sequence[int],
+) -> None:
+    """Refuse attributes that fit no input."""
+    rank = len(kernel_shape or strides or dilations) or (len(pads) + 1) // 2 or 1
+    window_geometry(
+        (1,) * (rank + 2), kernel_shape or [1] * rank, auto_pad, dilations, pads, strides
+    )
+
+
 def window_geometry(
     shape: Shape,
     kernel: Sequence[Size],

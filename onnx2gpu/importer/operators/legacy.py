@@ -26,6 +26,9 @@ def image_scaler(x: Tensor, *, scale: float = 1.0, bias: Sequence[float] = ()) -
 @operator("Crop")
 def crop(x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tensor:
     """`scale`, if given, is the height and width to keep."""
+    if len(border) != 4 or len(scale) not in (0, 2):
+        raise ModelError("border must have four numbers, and scale two")
+    check_rank(x, 4)
     left, top, right, bottom = border
     height, width = scale or (x.shape[2] - top - bottom, x.shape[3] - left - right)
     if min(*border, height, width) < 0 or top + height > x.shape[2] or left + width > x.shape[3]:

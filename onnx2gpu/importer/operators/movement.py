@@ -19,13 +19,21 @@ from onnx2gpu.graph.movement import (
 )
 from onnx2gpu.graph.sizes import Size, ceil_div, larger, same, smaller
 from onnx2gpu.graph.tensor import Operand, Tensor, cast, expand, where
-from onnx2gpu.importer.operators.arguments import check_choice, check_rank, distinct_axes
+from onnx2gpu.importer.operators.arguments import (
+    check_choice,
+    check_least,
+    check_rank,
+    distinct_axes,
+)
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
+
+_PAD_MODES = ("constant", "reflect", "edge", "wrap")
 
 
 @operator("Transpose")
 def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    distinct_axes(perm or (), len(perm or ()))
     return movement.transpose(x, perm or reversed(range(x.rank)))
 
 
@@ -66,6 +74,7 @@ def _split(x: Tensor, axis: int, lengths: Sequence[Size], count: int) -> tuple[T
 def split_by_attributes(
     x: Tensor, *, axis: int = 0, split: Sequence[int] = (), output_count: int
 ) -> tuple[Tensor, ...]:
+    check_least(0, split=min(split, default=0))
     return _split(x, axis, split, output_count)
 
 
@@ -101,12 +110,12 @@ def _slice_axis(x: Tensor, axis: int, start: Size, end: Size, step: int) -> Tens
 def _slice(
     x: Tensor, starts: Sequence[Size], ends: Sequence[Size], axes: Sequence[int], steps: list[int]
 ) -> Tensor:
-    axes, steps = distinct_axes(axes or range(len(starts)), x.rank), steps or [1] * len(starts)
+    axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise ModelError("starts, ends, axes and steps differ in length")
     if 0 in steps:
         raise ModelError("a step is zero")
-    for bounds in zip(axes, starts, ends, steps, strict=True):
+    for bounds in zip(distinct_axes(axes, x.rank), starts, ends, steps, strict=True):
         x = _slice_axis(x, *bounds)
     return x
 
@@ -151,7 +160,6 @@ def _extend_axis(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> 
 
 
 def _pad(x: Tensor, pads: Sequence[Size], axes: Sequence[int], fill: Operand, mode: str) -> Tensor:
-    check_choice("mode", mode, ("constant", "reflect", "edge", "wrap"))
     if len(pads) != 2 * len(axes):
         raise ModelError(f"{len(pads)} pads do not fit {len(axes)} axes")
     before, after = (
@@ -169,6 +177,7 @@ def _pad(x: Tensor, pads: Sequence[Size], axes: Sequence[int], fill: Operand, mo
 def pad_by_attributes(
     x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
 ) -> Tensor:
+    check_choice("mode", mode, _PAD_MODES)
     return _pad(x, pads, range(x.rank), value, mode)
 
 
@@ -181,13 +190,15 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Tensor:
+    check_choice("mode", mode, _PAD_MODES)
     chosen = range(x.rank) if axes is None else distinct_axes(read_ints(axes), x.rank)
     return _pad(x, read_sizes(pads), chosen, 0 if value is None or value.is_empty else value, mode)
 
 
 def _check_blocks(x: Tensor, blocksize: int, mode: str) -> None:
     check_choice("mode", mode, ("DCR", "CRD"))
-    if x.rank != 4 or blocksize < 1:
+    check_least(1, blocksize=blocksize)
+    if x.rank != 4:
         raise ModelError(f"cannot move blocks of {blocksize} in the shape {list(x.shape)}")
 
 
@@ -218,8 +229,8 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
-    check_rank(x, 2)
     check_choice("(batch_axis, time_axis)", (batch_axis, time_axis), [(0, 1), (1, 0)])
+    check_rank(x, 2)
     ends = reshape(cast(lengths, INT32), replaced([1] * x.rank, batch_axis, x.shape[batch_axis]))
     times = iota(x.shape[time_axis], INT32, trailing=x.rank - time_axis - 1)
     return _gather_along(x, where(times < ends, ends - 1 - times, times), time_axis, x)
@@ -245,10 +256,11 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @operator("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    check_least(0, batch_dims=batch_dims)
     check_rank(indices, 1)
     indexed = batch_dims + int(indices.shape[-1])
     if (
-        not 0 <= batch_dims < indices.rank
+        batch_dims >= indices.rank
         or indexed > x.rank
         or indices.shape[:batch_dims] != x.shape[:batch_dims]
     ):

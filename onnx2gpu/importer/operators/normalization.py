@@ -2,13 +2,23 @@
 
 from collections.abc import Sequence
 
+from onnx2gpu.graph.dtypes import FLOAT32
 from onnx2gpu.graph.movement import normal_axis, pad, reindex, replaced, reshape, squeeze
 from onnx2gpu.graph.reduction import mean, reduce, standardize
 from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, where
-from onnx2gpu.importer.operators.arguments import check_rank, element_type, per_channel, widened
+from onnx2gpu.importer.operators.arguments import (
+    check_least,
+    check_rank,
+    element_type,
+    per_channel,
+    widened,
+)
 from onnx2gpu.importer.operators.reductions import lp_norm
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
+
+_FLOAT_CODES = (1, 10, 11, 16)
+"""ONNX's numbers for float32, float16, float64 and bfloat16."""
 
 
 def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
@@ -81,8 +91,9 @@ def group_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Tensor:
+    check_least(1, num_groups=num_groups)
     check_rank(x, 2)
-    if num_groups < 1 or x.shape[1] % num_groups:
+    if x.shape[1] % num_groups:
         raise ModelError(f"{x.shape[1]} channels do not form {num_groups} groups")
     groups = reshape(x, [x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]])
     normal, _, _ = standardize(widened(groups), range(2, groups.rank), epsilon)
@@ -104,7 +115,9 @@ def layer_normalization(
 ) -> tuple[Tensor, ...]:
     normal, *statistics = standardize(widened(x), _axes_from(axis, x), epsilon)
     result = cast(scale_and_shift(normal, scale, bias), x.dtype)
-    return result, *(cast(statistic, element_type(stash_type)) for statistic in statistics)
+    # ONNX Runtime ignores `stash_type`, and so opens models in which it names no type.
+    stashed = element_type(stash_type) if stash_type in _FLOAT_CODES else FLOAT32
+    return result, *(cast(statistic, stashed) for statistic in statistics)
 
 
 @operator("RMSNormalization")
@@ -140,9 +153,8 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 def local_response_normalization(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
+    check_least(1, size=size)
     check_rank(x, 2)
-    if size < 1:
-        raise ModelError(f"size must be at least 1, not {size}")
     wide, spatial = widened(x), [0] * (x.rank - 2)
     padded = pad(wide, [(size - 1) // 2, *spatial], [size // 2, *spatial])
     nearby = reindex(padded, [*x.shape, size], lambda p: replaced(p[:-1], 1, p[1] + p[-1]))

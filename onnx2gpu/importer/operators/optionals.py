@@ -10,17 +10,17 @@ from onnx2gpu_runtime.errors import ModelError
 T = TypeVar("T")
 
 
-@operator("Optional")
+@operator("Optional", takes_containers=True)
 def optional(value: T | None = None, *, type: str = "") -> T | None:
     return value
 
 
-@operator("OptionalHasElement")
+@operator("OptionalHasElement", takes_containers=True)
 def has_element(value: object = None) -> Tensor:
     return constant(value is not None, BOOL)
 
 
-@operator("OptionalGetElement")
+@operator("OptionalGetElement", takes_containers=True)
 def get_element(value: T | None) -> T:
     if value is None:
         raise ModelError("the optional is empty")

@@ -17,7 +17,7 @@ from onnx2gpu.graph.movement import (
 from onnx2gpu.graph.sizes import ceil_div
 from onnx2gpu.graph.tensor import Constant, Tensor, apply, cast, constant, expand, full, where
 from onnx2gpu.importer.constants import FourBit
-from onnx2gpu.importer.operators.arguments import check_choice, check_rank
+from onnx2gpu.importer.operators.arguments import check_choice, check_least, check_rank
 from onnx2gpu.importer.operators.quantization import spread
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
@@ -132,6 +132,7 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
+    check_least(1, block_size=block_size)
     is_bytes = not isinstance(data, FourBit)
     if is_bytes and (data.dtype != UINT8 or bits not in (2, 4, 8)):
         raise UnsupportedError(

@@ -9,8 +9,8 @@ from onnx2gpu.graph.movement import iota, reshape, unsqueeze
 from onnx2gpu.graph.reduction import reduce
 from onnx2gpu.graph.sizes import Shape, Size, product, same, smaller
 from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, full, maximum, minimum, where
-from onnx2gpu.importer.operators.arguments import widened
-from onnx2gpu.importer.operators.geometry import SAME, window_geometry
+from onnx2gpu.importer.operators.arguments import check_least, widened
+from onnx2gpu.importer.operators.geometry import SAME, check_window, window_geometry
 from onnx2gpu.importer.operators.reductions import lp_norm
 from onnx2gpu.importer.registry import operator
 
@@ -55,6 +55,7 @@ def max_pool(
     strides: Sequence[int] = (),
     output_count: int,
 ) -> tuple[Tensor, ...]:
+    check_window(kernel_shape, auto_pad, dilations, pads, strides)
     geometry = window_geometry(x.shape, kernel_shape, auto_pad, dilations, pads, strides)
     geometry = _rounded(geometry, ceil_mode, auto_pad)
     peaks = pool("max", x, geometry)
@@ -94,6 +95,7 @@ def average_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
+    check_window(kernel_shape, auto_pad, dilations, pads, strides)
     declared = window_geometry(x.shape, kernel_shape, auto_pad, dilations, pads, strides)
     geometry = _rounded(declared, ceil_mode, auto_pad)
     counted = declared if count_include_pad else window_geometry(x.shape, kernel_shape)
@@ -109,10 +111,12 @@ def lp_pool(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Sequence[int] = (),
-    p: int = 2,
+    p: float = 2,
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
+    check_least(1, p=p)
+    check_window(kernel_shape, auto_pad, dilations, pads, strides)
     geometry = window_geometry(x.shape, kernel_shape, auto_pad, dilations, pads, strides)
     geometry = _rounded(geometry, ceil_mode, auto_pad)
     return cast(lp_norm(x, p, lambda powers: pool("add", powers, geometry)), x.dtype)

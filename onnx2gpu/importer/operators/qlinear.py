@@ -7,9 +7,10 @@ from typing import Any
 from onnx2gpu.graph.dtypes import FLOAT32
 from onnx2gpu.graph.movement import concat, move_axis, normal_axis, reshape
 from onnx2gpu.graph.reduction import mean, softmax
-from onnx2gpu.graph.tensor import Tensor, apply, cast, constant, where
+from onnx2gpu.graph.tensor import Tensor, apply, cast, constant
 from onnx2gpu.importer.operators.activations import leaky_relu
-from onnx2gpu.importer.operators.arguments import scalar
+from onnx2gpu.importer.operators.arguments import check_rank, scalar
+from onnx2gpu.importer.operators.arithmetic import select
 from onnx2gpu.importer.operators.contrib import embed_layer_normalization
 from onnx2gpu.importer.operators.contrib_attention import attend_to_projection
 from onnx2gpu.importer.operators.pooling import average_pool
@@ -61,36 +62,86 @@ operator("com.microsoft.QLinearSigmoid")(partial(_through, partial(apply, "sigmo
 
 
 @operator("com.microsoft.QLinearLeakyRelu")
-def qlinear_leaky_relu(*operands: Any, alpha: float = 0.01) -> Tensor:
-    return _through(partial(leaky_relu, alpha=alpha), *operands)
+def qlinear_leaky_relu(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor | None,
+    y_scale: Tensor,
+    y_zero_point: Tensor | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Tensor:
+    return _through(
+        partial(leaky_relu, alpha=alpha), x, x_scale, x_zero_point, y_scale, y_zero_point
+    )
 
 
 @operator("com.microsoft.QLinearSoftmax")
-def qlinear_softmax(x: Tensor, *parameters: Any, axis: int = -1, opset: int) -> Tensor:
+def qlinear_softmax(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor | None,
+    y_scale: Tensor,
+    y_zero_point: Tensor | None = None,
+    *,
+    axis: int = -1,
+    opset: int,
+) -> Tensor:
     """Here `opset` is an attribute: that of the Softmax which was quantised."""
     axes = [axis] if opset >= 13 else range(normal_axis(axis, x.rank), x.rank)
-    return _through(partial(softmax, axes=axes), x, *parameters)
+    return _through(partial(softmax, axes=axes), x, x_scale, x_zero_point, y_scale, y_zero_point)
 
 
 @operator("com.microsoft.QLinearWhere")
 def qlinear_where(
-    condition: Tensor, x: Tensor, x_scale: Tensor, x_zero_point: Tensor, *operands: Any
+    condition: Tensor,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor,
+    y: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor | None,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
 ) -> Tensor:
-    return _through(partial(where, condition, dequantize(x, x_scale, x_zero_point)), *operands)
+    choose = partial(select, condition, dequantize(x, x_scale, x_zero_point))
+    return _through(choose, y, y_scale, y_zero_point, scale, zero_point)
 
 
 @operator("com.microsoft.QLinearGlobalAveragePool")
-def qlinear_global_average_pool(x: Tensor, *parameters: Any, channels_last: int = 0) -> Tensor:
+def qlinear_global_average_pool(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor | None,
+    y_scale: Tensor,
+    y_zero_point: Tensor | None = None,
+    *,
+    channels_last: int = 0,
+) -> Tensor:
     axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
-    return _through(partial(mean, axes=axes), x, *parameters)
+    return _through(partial(mean, axes=axes), x, x_scale, x_zero_point, y_scale, y_zero_point)
 
 
 @operator("com.microsoft.QLinearAveragePool", like=average_pool)
 def qlinear_average_pool(
-    x: Tensor, *parameters: Any, channels_last: int = 0, **window: Any
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor | None,
+    y_scale: Tensor,
+    y_zero_point: Tensor | None = None,
+    *,
+    channels_last: int = 0,
+    **window: Any,
 ) -> Tensor:
     channels = -1 if channels_last else 1
-    pooled = _through(partial(average_pool, **window), move_axis(x, channels, 1), *parameters)
+    pooled = _through(
+        partial(average_pool, **window),
+        move_axis(x, channels, 1),
+        x_scale,
+        x_zero_point,
+        y_scale,
+        y_zero_point,
+    )
     return move_axis(pooled, 1, channels)
 
 
@@ -178,7 +229,12 @@ def qembed_layer_normalization(
     input_ids: Tensor, segment_ids: Tensor | None, *operands: Any, epsilon: float = 1e-12
 ) -> tuple[Tensor, ...]:
     """Three tables, gamma and beta come first, then the mask, their scales and zero points."""
+    if len(operands) != 16:
+        raise ModelError(f"it has {2 + len(operands)} inputs, but must have 18")
     codes, mask, scales, zero_points = operands[:5], operands[5], operands[6:11], operands[11:]
+    present = [x is not None for x in codes]
+    if not all(present[:2] + present[3:]) or present != [x is not None for x in scales]:
+        raise ModelError("only the segments' table may be left out, and each needs a scale")
     real: list[Any] = [
         None if x is None else dequantize(x, scale, zero_point)
         for x, scale, zero_point in zip(codes, scales, zero_points, strict=True)
@@ -188,16 +244,31 @@ def qembed_layer_normalization(
 
 @operator("com.microsoft.DynamicQuantizeLSTM", like=Layer)
 def dynamic_quantize_lstm(
-    x: Tensor, *operands: Any, input_forget: int = 0, **attributes: Any
+    x: Tensor,
+    weights: Tensor,
+    recurrence: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    hidden: Tensor | None,
+    cell: Tensor | None,
+    peepholes: Tensor | None,
+    w_scale: Tensor,
+    w_zero_point: Tensor,
+    r_scale: Tensor,
+    r_zero_point: Tensor,
+    *,
+    input_forget: int = 0,
+    **attributes: Any,
 ) -> tuple[Tensor, ...]:
     """Activations stay floats, while ONNX Runtime rounds them to 8 bits at every step."""
 
     def real(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        check_rank(codes, 3)
         rows = [codes.shape[0], -1, 1]
         steps = centered(move_axis(codes, 1, 2), reshape(zero_point, rows), FLOAT32)
         return steps * reshape(scale, rows)
 
-    weights, recurrence, *others, w_scale, w_zero_point, r_scale, r_zero_point = operands
+    others = bias, lengths, hidden, cell, peepholes
     weights = real(weights, w_scale, w_zero_point)
     recurrence = real(recurrence, r_scale, r_zero_point)
     return lstm(x, weights, recurrence, *others, input_forget=input_forget, **attributes)

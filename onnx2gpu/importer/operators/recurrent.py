@@ -29,7 +29,7 @@ from onnx2gpu.graph.scattering import checked
 from onnx2gpu.graph.sizes import Size
 from onnx2gpu.graph.tensor import Tensor, apply, cast, constant, expand, full, where
 from onnx2gpu.importer.operators import activations as functions
-from onnx2gpu.importer.operators.arguments import check_choice, widened
+from onnx2gpu.importer.operators.arguments import check_choice, check_rank, widened
 from onnx2gpu.importer.operators.arithmetic import clamp
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
@@ -77,13 +77,22 @@ class Layer:
     ) -> None:
         check_choice("direction", direction, _IS_BACKWARD)
         check_choice("layout", layout, (0, 1))
+        self.is_backward = _IS_BACKWARD[direction]
+        self.directions = len(self.is_backward)
+        count = len(default_activations)
+        names = activations or [*default_activations] * self.directions
+        if len(names) < count * self.directions:
+            raise ModelError(f"expected {count * self.directions} activations, not {list(names)}")
+        supplies = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
+        made = [_activation(name, supplies) for name in names[: count * self.directions]]
+        self._activations = [made[number::count] for number in range(count)]
+
         if x.rank != 3:
             raise ModelError(f"X must have 3 axes, not the shape {list(x.shape)}")
         self.x = move_axis(x, layout, 0)
         self.steps, self.batch, features = self.x.shape
         self.gates, self.layout, self.clip = gates, layout, clip
-        self.is_backward = _IS_BACKWARD[direction]
-        self.directions = len(self.is_backward)
+        check_rank(recurrence, 3)
         self.units = hidden_size or int(recurrence.shape[-1])
         rows = self.directions, gates * self.units
         self.weights = _with_shape("W", weights, *rows, features)
@@ -93,14 +102,6 @@ class Layer:
             lengths = _with_shape("sequence_lens", lengths, self.batch)
             beyond = self.steps + 1  # so that a negative length is out of range too
             self.lengths = checked(where(lengths < 0, lengths - beyond, lengths), beyond)
-
-        count = len(default_activations)
-        names = activations or [*default_activations] * self.directions
-        if len(names) < count * self.directions:
-            raise ModelError(f"expected {count * self.directions} activations, not {list(names)}")
-        supplies = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
-        made = [_activation(name, supplies) for name in names[: count * self.directions]]
-        self._activations = [made[number::count] for number in range(count)]
 
     def activate(self, number: int, x: Tensor, state: Scalars, clips: bool = True) -> Tensor:
         if clips and self.clip is not None:

@@ -11,7 +11,7 @@ from onnx2gpu.graph.reduction import arg_extreme, mean, reduce, softmax
 from onnx2gpu.graph.sizes import product, same
 from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, where
 from onnx2gpu.importer.operators import integer_reductions
-from onnx2gpu.importer.operators.arguments import check_rank, widened
+from onnx2gpu.importer.operators.arguments import check_least, check_rank, widened
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
 
@@ -29,10 +29,9 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     return apply("log", _sum(apply("exp", x - shift), axes)) + shift
 
 
-def lp_norm(x: Tensor, p: int, total: Callable[[Tensor], Tensor]) -> Tensor:
+def lp_norm(x: Tensor, p: float, total: Callable[[Tensor], Tensor]) -> Tensor:
     """The `p`-th root of the `total` of the `p`-th powers, in float32 at least."""
-    if p < 1:
-        raise ModelError(f"p must be at least 1, not {p}")
+    check_least(1, p=p)
     x = widened(x)
     if p == 1:
         return total(abs(x))
@@ -97,7 +96,8 @@ def _global_pool(reduction: Reduction, x: Tensor) -> Tensor:
 
 
 @operator("GlobalLpPool")
-def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
+    check_least(1, p=p)
     return _global_pool(lambda x, axes: lp_norm(x, p, lambda powers: _sum(powers, axes)), x)
 
 

@@ -45,6 +45,7 @@ _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
     *("align_corners", "asymmetric", _CROP),
 )
+_POLICIES = ("stretch", "not_larger", "not_smaller")
 
 _ROUNDINGS: dict[str, Callable[[Size], Size]] = {
     "floor": lambda divisor: 0,
@@ -139,7 +140,6 @@ def _lowest_terms(up: Size, down: Size) -> tuple[Size, Size]:
 
 
 def _by_sizes(old: list[Size], sizes: list[Size], policy: str) -> list[tuple[Size, Size, Size]]:
-    check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     scales = [_lowest_terms(size, length) for size, length in zip(sizes, old, strict=True)]
     if policy == "stretch":
         return [(size, *scale) for size, scale in zip(sizes, scales, strict=True)]
@@ -278,6 +278,7 @@ def resize(
     check_choice("mode", mode, ("nearest", "linear", "cubic"))
     check_choice("nearest_mode", nearest_mode, _ROUNDINGS)
     check_choice("coordinate_transformation_mode", transform, _TRANSFORMS)
+    check_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, _POLICIES)
     indices = distinct_axes(axes or range(x.rank), x.rank)
     changed = _plan_axes(x, roi, scales, sizes, indices, transform, keep_aspect_ratio_policy)
     shape = x.shape

@@ -24,9 +24,15 @@ from onnx2gpu.graph.movement import (
 from onnx2gpu.graph.reduction import reduce
 from onnx2gpu.graph.sizes import Shape, Size, larger, product
 from onnx2gpu.graph.tensor import Tensor, apply, cast, constant, equal, full, maximum, where
-from onnx2gpu.importer.operators.arguments import check_choice, check_rank, per_channel, widened
+from onnx2gpu.importer.operators.arguments import (
+    check_choice,
+    check_least,
+    check_rank,
+    per_channel,
+    widened,
+)
 from onnx2gpu.importer.operators.arithmetic import clamp
-from onnx2gpu.importer.operators.geometry import window_geometry
+from onnx2gpu.importer.operators.geometry import check_window, entries, window_geometry
 from onnx2gpu.importer.operators.resize import cubic
 from onnx2gpu.importer.registry import operator
 from onnx2gpu.limits import check_limit
@@ -152,6 +158,9 @@ def _bins(
 ) -> list[_Bins]:
     modes = ("half_pixel", "output_half_pixel")
     check_choice("coordinate_transformation_mode", coordinate_transformation_mode, modes)
+    check_choice("mode", mode, ("avg", "max"))
+    check_least(1, output_height=output_height, output_width=output_width)
+    check_least(0, sampling_ratio=sampling_ratio)
     if rois.rank != 2 or rois.shape[1] != 4:
         raise ModelError(f"the regions must be [count, 4], not {list(rois.shape)}")
     is_centered = opset >= 16 and coordinate_transformation_mode == "half_pixel"
@@ -178,7 +187,6 @@ def roi_align(
 ) -> Tensor:
     """Samples are laid out as [regions, channels, bin row, bin column, row, column]."""
     mode = attributes.get("mode", "avg")
-    check_choice("mode", mode, ("avg", "max"))
     if x.rank != 4:
         raise ModelError(f"expected images, not the shape {list(x.shape)}")
     counts = [attributes.get(name, 1) for name in ("output_height", "output_width")]
@@ -210,7 +218,8 @@ def max_roi_pool(
     x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Tensor:
     """Pools rows and then columns, each as the largest of a whole line, masked to the bin."""
-    if x.rank != 4 or rois.rank != 2 or rois.shape[1] != 5 or len(pooled_shape) != 2:
+    pooled_shape = entries("pooled_shape", pooled_shape, 2, 1)
+    if x.rank != 4 or rois.rank != 2 or rois.shape[1] != 5:
         raise ModelError(f"regions of {list(rois.shape)} do not fit images of {list(x.shape)}")
     scaled = reshape(widened(rois), [rois.shape[0], 5, 1, 1, 1, 1]) * spatial_scale
     corners = apply("floor", abs(scaled) + 0.5) * apply("sign", scaled)
@@ -243,10 +252,12 @@ def deform_conv(
     strides: Sequence[int] = (),
 ) -> Tensor:
     """Samples are laid out as [batch, offset groups, channels in each, *kernel, *output]."""
+    check_window(kernel_shape, "NOTSET", dilations, pads, strides)
+    check_least(1, group=group, offset_group=offset_group)
     kernel = weights.shape[2:]
     geometry = window_geometry(x.shape, kernel, "NOTSET", dilations, pads, strides)
     batch, channels, *lengths = x.shape
-    if min(group, offset_group) < 1 or channels != weights.shape[1] * group:
+    if channels != weights.shape[1] * group:
         raise ModelError(f"weights of {list(weights.shape)} in {group} groups do not fit the input")
     rank, output = len(kernel), geometry.output(x.shape[2:])
     leading = (batch, offset_group, channels // offset_group)
@@ -280,6 +291,7 @@ def col2im(
     strides: Sequence[int] = (),
 ) -> Tensor:
     """Each pixel sums the taps that fall on it, as [batch, channels, *block, *image]."""
+    check_window((), "NOTSET", dilations, pads, strides)
     check_rank(x, 3)
     image, block = read_sizes(image_shape), read_ints(block_shape)
     geometry = window_geometry((*x.shape[:2], *image), block, "NOTSET", dilations, pads, strides)

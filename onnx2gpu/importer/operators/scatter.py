@@ -19,6 +19,7 @@ from onnx2gpu.graph.scattering import checked, scatter
 from onnx2gpu.graph.sizes import Size, product
 from onnx2gpu.graph.tensor import Elementwise, Tensor, apply, cast, expand, full, maximum, minimum
 from onnx2gpu.importer.operators.arguments import check_choice, check_rank, widened
+from onnx2gpu.importer.operators.geometry import check_window, window_geometry
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
 
@@ -36,11 +37,12 @@ _ON_BOOLS = {"add": "max", "mul": "min"}
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
+    _check_reduction(x, reduction)
     axis = normal_axis(axis, x.rank)
     others = [i for i in range(x.rank) if i != axis]
     if indices.rank != x.rank or any(indices.shape[i] > x.shape[i] for i in others):
         raise ModelError(f"indices of {list(indices.shape)} do not fit data of {list(x.shape)}")
-    _check_updates(x, updates, indices.shape, reduction)
+    _check_updates(x, updates, indices.shape)
     if updates.is_empty:
         return x
 
@@ -64,11 +66,12 @@ def _unexpanded(indices: Tensor, axis: int) -> Tensor:
 
 @operator("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    _check_reduction(x, reduction)
     check_rank(indices, 1)
     indexed = int(indices.shape[-1])
     if indexed > x.rank:
         raise ModelError(f"indices of {list(indices.shape)} do not fit data of {list(x.shape)}")
-    _check_updates(x, updates, (*indices.shape[:-1], *x.shape[indexed:]), reduction)
+    _check_updates(x, updates, (*indices.shape[:-1], *x.shape[indexed:]))
     if updates.is_empty:
         return x
 
@@ -88,12 +91,12 @@ def max_unpool(
     output_shape: Tensor | None = None,
     *,
     kernel_shape: Sequence[int],
-    strides: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
+    strides: Sequence[int] = (),
+    pads: Sequence[int] = (),
 ) -> Tensor:
-    spatial = len(kernel_shape)
-    strides, pads = strides or [1] * spatial, pads or [0] * 2 * spatial
-    axes = zip(x.shape[2:], kernel_shape, strides, pads[:spatial], pads[spatial:], strict=True)
+    check_window(kernel_shape, "NOTSET", (), pads, strides)
+    window = window_geometry(x.shape, kernel_shape, pads=pads, strides=strides)
+    axes = zip(x.shape[2:], window.kernel, window.strides, window.before, window.after, strict=True)
     lengths = [
         (n - 1) * stride + kernel - before - after for n, kernel, stride, before, after in axes
     ]
@@ -104,8 +107,13 @@ def max_unpool(
     return reshape(scatter_elements(zeros, reshape(indices, [-1]), reshape(x, [-1])), shape)
 
 
-def _check_updates(x: Tensor, updates: Tensor, shape: tuple[Size, ...], reduction: str) -> None:
-    check_choice("reduction", reduction, [*_REDUCTIONS, *["mean"] * (x.dtype != BOOL)])
+def _check_reduction(x: Tensor, reduction: str) -> None:
+    check_choice("reduction", reduction, [*_REDUCTIONS, "mean"])
+    if reduction == "mean" and x.dtype == BOOL:
+        raise ModelError("booleans have no mean")
+
+
+def _check_updates(x: Tensor, updates: Tensor, shape: tuple[Size, ...]) -> None:
     if updates.dtype != x.dtype or updates.shape != shape:
         raise ModelError(
             f"the updates must be {x.dtype} of {list(shape)}, "

@@ -100,9 +100,10 @@ def _diagonals(rows: Size, columns: Size) -> Tensor:
 
 @operator("EyeLike")
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    result_type = x.dtype if dtype is None else element_type(dtype)
     if x.rank != 2:
         raise ModelError(f"expected a matrix, not the shape {list(x.shape)}")
-    return cast(equal(_diagonals(*x.shape), k), x.dtype if dtype is None else element_type(dtype))
+    return cast(equal(_diagonals(*x.shape), k), result_type)
 
 
 @operator("Trilu", "com.microsoft.Trilu")

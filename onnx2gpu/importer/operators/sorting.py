@@ -6,13 +6,14 @@ from onnx2gpu.graph.movement import normal_axis, take_along
 from onnx2gpu.graph.sizes import hint
 from onnx2gpu.graph.sorting import arg_sort
 from onnx2gpu.graph.tensor import Tensor, cast, constant
-from onnx2gpu.importer.operators.arguments import scalar
+from onnx2gpu.importer.operators.arguments import check_least, scalar
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
 
 
 @operator("TopK")
 def top_k_by_attribute(x: Tensor, *, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
+    check_least(0, k=k)
     return top_k(x, constant(k), axis=axis)
 
 

@@ -6,8 +6,8 @@ from pathlib import Path, PureWindowsPath
 
 from onnx import TensorProto
 
-from onnx2gpu.importer.reader.text import text
 from onnx2gpu.importer.reader.wire import OWN_BYTES
+from onnx2gpu.importer.text import text
 from onnx2gpu.model.stored import Bytes, open_bytes
 from onnx2gpu_runtime.errors import ModelError
 

@@ -10,11 +10,12 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 
 import onnx2gpu.importer.operators  # noqa: F401 - Importing them fills the registry.
 from onnx2gpu.importer import registry
+from onnx2gpu.importer.reader.element_types import TYPE_ATTRIBUTES
 from onnx2gpu.importer.reader.functions import LocalFunctions, with_arguments
 from onnx2gpu.importer.reader.inference import Types
 from onnx2gpu.importer.reader.order import ordered
-from onnx2gpu.importer.reader.refusals import Refusals
 from onnx2gpu.importer.reader.schemas import (
+    MEMORY_HINT,
     Schema,
     check_node,
     described,
@@ -26,12 +27,14 @@ from onnx2gpu.importer.reader.schemas import (
     standard_function,
 )
 from onnx2gpu.importer.reader.tensors import Tensors, UnsupportedTypeError, element_type
-from onnx2gpu.importer.reader.text import text
+from onnx2gpu.importer.refusals import Refusals
+from onnx2gpu.importer.text import text
 from onnx2gpu.limits import MAX_INLINED_BYTES, MAX_NESTING, MAX_NODES, check_limit
 from onnx2gpu.model import Body, Initializer, Node, check_name
 from onnx2gpu_runtime.errors import ModelError
 
-_ELEMENT_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+_WITH_UNCHECKED_ATTRIBUTES = ("LayerNormalization", "SimplifiedLayerNormalization")
+_NORMALIZATION_ATTRIBUTES = ("axis", "epsilon", "stash_type")
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,7 @@ class GraphReader:
 
     def _operator(self, proto: NodeProto, node: Node, scope: Scope) -> list[Node]:
         schema = find_schema(proto, node.opset)
+        proto = _without_notes(proto)
         if schema:
             check_node(proto, schema, node.opset)
         try:
@@ -140,8 +144,10 @@ class GraphReader:
                 return nodes
             # Subgraphs are read even in a refused node, so that the message is complete.
             attributes = {text(a.name): self._attribute(a, proto, scope) for a in proto.attribute}
-            if node.operator in ("Loop", "Scan"):
-                attributes["empty_outputs"] = self._empty_outputs(proto, attributes["body"])
+            if schema and node.operator in ("Loop", "Scan"):
+                graph = next(item.g for item in proto.attribute if item.name == "body")
+                attributes["empty_outputs"] = self._empty_outputs(graph, attributes["body"])
+                attributes |= _declared_ranks(graph) if node.operator == "Loop" else {}
             node = replace(node, attributes=attributes)
         except UnsupportedTypeError as error:
             need = f"{node.operator} with {error}"
@@ -240,9 +246,8 @@ class GraphReader:
         kind = AttributeProto.AttributeType.Name(attribute.type)
         raise UnsupportedTypeError(f"an attribute of the type {kind}")
 
-    def _empty_outputs(self, proto: NodeProto, body: Body) -> list[Initializer | str]:
+    def _empty_outputs(self, graph: GraphProto, body: Body) -> list[Initializer | str]:
         """What each output of a body stacks up to in no iterations, or "" if that is unknown."""
-        graph = next(item.g for item in proto.attribute if item.name == "body")
         outputs = zip(body.outputs, graph.output, strict=True)
         return [self.types.empty_stack(name, item.type) or "" for name, item in outputs]
 
@@ -277,16 +282,36 @@ class GraphReader:
             raise ModelError(f"{who} needs {text(name)!r}, which nothing defines") from None
 
 
+def _declared_ranks(body: GraphProto) -> dict[str, int]:
+    """ONNX Runtime gives a loop's counter and condition an axis if the body declares any."""
+    types = (item.type.tensor_type for item in body.input)
+    declared = zip(("counter_rank", "condition_rank"), types, strict=False)
+    return {key: min(len(t.shape.dim), 1) for key, t in declared if t.HasField("shape")}
+
+
 def _native_lack(proto: NodeProto, node: Node, schema: Schema | None) -> str | None:
     """Name what keeps a node from running as it is, if anything does."""
     for attribute in proto.attribute:
-        if schema and attribute.name in _ELEMENT_TYPE_ATTRIBUTES and attribute.i:
+        if schema and attribute.name in TYPE_ATTRIBUTES and attribute.i:
             element_type(attribute.i, described(proto))
-    if node.operator in registry.CONTROL_OPERATORS:
-        return None if schema else node.operator
-    operator = registry.lookup(node.operator, node.opset)
-    if operator is None:
+    if node.operator in registry.CONTROL_OPERATORS and not schema:
         return node.operator
-    if unknown := [a.name for a in proto.attribute if a.name not in operator.attributes]:
-        return f"{node.operator} with the attribute {text(unknown[0])}"
-    return None
+    return registry.lack(node.operator, node.opset, (text(item.name) for item in proto.attribute))
+
+
+def _without_notes(proto: NodeProto) -> NodeProto:
+    """Leave out the attributes that mean nothing to a result, and that ONNX Runtime lets pass."""
+    takes_any = proto.op_type in _WITH_UNCHECKED_ATTRIBUTES
+
+    def is_note(name: str) -> bool:
+        if takes_any:
+            return name not in _NORMALIZATION_ATTRIBUTES
+        return name.startswith("__") or name == MEMORY_HINT
+
+    kept = [item for item in proto.attribute if not is_note(text(item.name))]
+    if len(kept) == len(proto.attribute):
+        return proto
+    fields = {
+        name: getattr(proto, name) for name in ("name", "domain", "op_type", "input", "output")
+    }
+    return NodeProto(**fields, attribute=kept)

@@ -12,7 +12,7 @@ from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper, shape_
 
 from onnx2gpu.importer.reader.schemas import Schema, domain_name
 from onnx2gpu.importer.reader.tensors import DTYPES_BY_CODE, ELEMENT_CODES
-from onnx2gpu.importer.reader.text import NATIVE_ERRORS
+from onnx2gpu.importer.text import NATIVE_ERRORS
 from onnx2gpu.limits import MAX_ELEMENTS, MAX_RANK
 from onnx2gpu.model import Initializer, Node, bodies_of
 

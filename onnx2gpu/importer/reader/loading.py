@@ -4,23 +4,24 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto, ValueInfoProto, defs, version_converter
+from onnx import ModelProto, ValueInfoProto, defs
 
 from onnx2gpu.files import StrPath, read_file
+from onnx2gpu.importer.checks import check_model
+from onnx2gpu.importer.reader.element_types import output_types
 from onnx2gpu.importer.reader.external import ExternalData
 from onnx2gpu.importer.reader.functions import LocalFunctions
 from onnx2gpu.importer.reader.graphs import GraphReader
-from onnx2gpu.importer.reader.order import ordered, pruned, subgraphs
-from onnx2gpu.importer.reader.schemas import check_node, find_schema, opset_versions
+from onnx2gpu.importer.reader.order import pruned
+from onnx2gpu.importer.reader.schemas import opset_versions
 from onnx2gpu.importer.reader.tensors import Tensors, UnsupportedTypeError, read_port
-from onnx2gpu.importer.reader.text import NATIVE_ERRORS, one_line, text
 from onnx2gpu.importer.reader.wire import parse_without_weights
+from onnx2gpu.importer.text import text
 from onnx2gpu.model import Metadata, Model, Port
 from onnx2gpu.model.formats import HEAD_LENGTH, refuse_lookalike
 from onnx2gpu.model.stored import record_digests
 from onnx2gpu_runtime.errors import InputError, ModelError, UnsupportedError
 
-_OLDEST_OPSET = 7
 _FIRST_IR_WITH_OPSETS = 3
 _FIRST_IR_WITH_OVERRIDES = 4
 
@@ -53,7 +54,7 @@ def read_proto(proto: ModelProto, external: ExternalData) -> Model:
         raise ModelError("this is not an ONNX model, or it is truncated: no graph has an output")
     functions = LocalFunctions(proto)
     functions.check_size(proto.graph.node)
-    graph, opsets = _supported_graph(proto)
+    graph, opsets = proto.graph, _opsets(proto)
     reader = GraphReader(Tensors(external), functions)
     live: set[str] = set()
     body = pruned(reader.main_body(graph, opsets), live)
@@ -66,9 +67,11 @@ def read_proto(proto: ModelProto, external: ExternalData) -> Model:
         _ports(items, reader)
         for items in ([i for i in graph.input if text(i.name) in fed], graph.output, overridable)
     ]
-    reader.refusals.raise_if_needed(live)
     initializers = {name: value for name, value in reader.initializers.items() if name in live}
-    return Model(ports[0], ports[1], body, initializers, ports[2], _metadata(proto))
+    model = Model(ports[0], ports[1], body, initializers, ports[2], _metadata(proto))
+    check_model(model, reader.refusals, output_types)
+    reader.refusals.raise_if_needed(live)
+    return model
 
 
 def _ports(items: Iterable[ValueInfoProto], reader: GraphReader) -> tuple[Port, ...]:
@@ -84,55 +87,20 @@ def _ports(items: Iterable[ValueInfoProto], reader: GraphReader) -> tuple[Port, 
     return tuple(ports)
 
 
-def _supported_graph(proto: ModelProto) -> tuple[GraphProto, dict[str, int]]:
-    """Return the graph in an opset that the operators are written for, and its opsets."""
+def _opsets(proto: ModelProto) -> dict[str, int]:
     opsets = opset_versions(proto.opset_import)
     if not opsets and proto.ir_version < _FIRST_IR_WITH_OPSETS:
         opsets = {"": 1}
     if not opsets:
         raise ModelError("the model imports no opset: it may be truncated")
-    opset, newest = opsets.get("", _OLDEST_OPSET), defs.onnx_opset_version()
-    if opset > newest:
+    # As in ONNX Runtime, a domain that it knows need not be imported, and is then at its newest.
+    newest = defs.onnx_opset_version()
+    opsets = {"": newest, "ai.onnx.ml": defs.onnx_ml_opset_version(), "com.microsoft": 1} | opsets
+    if (opset := opsets[""]) > newest:
         raise UnsupportedError(f"the model has opset {opset}, but onnx knows only up to {newest}")
     if opset < 1:
         raise ModelError(f"the model has the impossible opset {opset}")
-    if opset >= _OLDEST_OPSET:
-        return proto.graph, opsets
-    changed = _changed_since(proto.graph, opset)
-    return _upgraded(proto, opset, changed) if changed else proto.graph, opsets | {
-        "": _OLDEST_OPSET
-    }
-
-
-def _changed_since(graph: GraphProto, opset: int) -> set[str]:
-    """Return the operators whose meaning in an old opset is not that in the oldest supported."""
-    changed = set()
-    for node in ordered(graph.node):
-        old, new = find_schema(node, opset), find_schema(node, _OLDEST_OPSET)
-        if old and new and not old.original.domain:
-            # The converter trusts its input.
-            check_node(node, old, opset)
-            if old.original.since_version != new.original.since_version:
-                changed.add(node.op_type)
-        for inner in subgraphs(node):
-            changed |= _changed_since(inner, opset)
-    return changed
-
-
-def _upgraded(proto: ModelProto, opset: int, changed: set[str]) -> GraphProto:
-    old = ModelProto(ir_version=max(proto.ir_version, _FIRST_IR_WITH_OVERRIDES), graph=proto.graph)
-    old.opset_import.extend(proto.opset_import)
-    if not old.opset_import:
-        old.opset_import.add(version=opset)
-    del old.graph.node[:]
-    old.graph.node.extend(ordered(proto.graph.node))
-    try:
-        return version_converter.convert_version(old, _OLDEST_OPSET).graph
-    except NATIVE_ERRORS as error:
-        raise UnsupportedError(
-            f"cannot bring {', '.join(sorted(changed))} from opset {opset} to {_OLDEST_OPSET}, "
-            f"the oldest supported: {one_line(error)}"
-        ) from error
+    return opsets
 
 
 def _metadata(proto: ModelProto) -> Metadata:

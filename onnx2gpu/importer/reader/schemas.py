@@ -6,9 +6,11 @@ from functools import lru_cache
 
 from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TypeProto, defs
 
-from onnx2gpu.importer.reader.text import NATIVE_ERRORS, one_line, text
+from onnx2gpu.importer.text import NATIVE_ERRORS, one_line, text
 from onnx2gpu_runtime.errors import ModelError
 
+MEMORY_HINT = "consumed_inputs"
+"""An attribute of many operators before opset 6."""
 _NEWEST_CONCEIVABLE_OPSET = 1 << 30
 
 
@@ -49,11 +51,11 @@ def opset_versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
 
 
 def find_schema(node: NodeProto, opset: int) -> Schema | None:
-    return _schema(text(node.op_type), domain_name(node.domain), opset)
+    return schema_named(text(node.op_type), domain_name(node.domain), opset)
 
 
 @lru_cache(maxsize=4096)
-def _schema(operator: str, domain: str, opset: int) -> Schema | None:
+def schema_named(operator: str, domain: str, opset: int) -> Schema | None:
     if not 0 < opset < _NEWEST_CONCEIVABLE_OPSET or not defs.has(operator, opset, domain):
         return None
     schema = defs.get_schema(operator, opset, domain)
@@ -62,7 +64,8 @@ def _schema(operator: str, domain: str, opset: int) -> Schema | None:
     return Schema(
         schema,
         {name: int(item.type) for name, item in schema.attributes.items()},  # type: ignore[call-overload]
-        frozenset(name for name, item in schema.attributes.items() if item.required),
+        frozenset(name for name, item in schema.attributes.items() if item.required)
+        - {MEMORY_HINT},
         tuple(index for index, item in enumerate(options) if item == option.Single),
         options.index(option.Variadic) if option.Variadic in options else None,
     )

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, TensorShapeProto, TypeProto, helper
 
 from onnx2gpu.importer.reader.external import ExternalData
-from onnx2gpu.importer.reader.text import text
+from onnx2gpu.importer.text import text
 from onnx2gpu.limits import MAX_NESTING, MAX_RANK, MAX_SPARSE_BYTES, check_limit
 from onnx2gpu.model import Dimension, Initializer, Port
 from onnx2gpu.model.elements import (

@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from onnx2gpu.importer.reader.text import one_line
+from onnx2gpu.importer.text import one_line
 from onnx2gpu.limits import MAX_NESTING
 from onnx2gpu_runtime.errors import ModelError
 

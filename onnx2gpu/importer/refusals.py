@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from onnx2gpu.importer.reader.text import one_line
+from onnx2gpu.importer.text import one_line
 from onnx2gpu_runtime.errors import UnsupportedError
 
 _NAMES_SHOWN = 5
@@ -16,10 +16,14 @@ class Refusals:
         """Record that `values`, of the node or tensor `name`, cannot be had without `need`."""
         self._entries.append((one_line(need), name, tuple(values)))
 
-    def raise_if_needed(self, live: set[str]) -> None:
+    def values(self) -> set[str]:
+        return {value for _, _, values in self._entries for value in values if value}
+
+    def raise_if_needed(self, live: set[str] | None = None) -> None:
+        """Raise for what the `live` values need, or for all of it."""
         names_by_need: dict[str, dict[str, None]] = {}
         for need, name, values in self._entries:
-            if not live.isdisjoint(values):
+            if live is None or not live.isdisjoint(values):
                 names_by_need.setdefault(need, {})[name] = None
         if names_by_need:
             needs = [f"{need} ({_listed([*names])})" for need, names in names_by_need.items()]
