@@ -147,6 +147,8 @@ CONTRIB = {
         unidirectional=1,
     ),
     "shared-buffer": shared_buffer(3, const(normal(96)), beams=1, unused=np.nan),
+    "shared-buffer-prompt": shared_buffer(0, new=3, unused=np.nan),
+    "shared-buffer-chunk": shared_buffer(3, new=2, unused=np.nan),
     "beams": shared_buffer(5, None, padding(4, 6), normal(1, 2, 1, 6), beams=2, unused=np.inf),
     "projected-mask-of-one-key": projected(ints([1], [0])),
     "projected": projected(ints(4, 2), width=40, qkv_hidden_sizes=[16, 16, 8]),
@@ -235,22 +237,6 @@ def test_right_padded_chunks():
     past = [cache(2, 9, [4, 1], np.nan, seed) for seed in (1, 2)]
     chunk = grouped(3, 9, [6, 3], *angles(8), *[None] * 7, ints(2, 2), past=past, do_rotary=1)
     check(node("Slice", chunk, [0], [2], [1]))  # the padding's results are unspecified
-
-
-@pytest.mark.parametrize("used", [0, 3])
-def test_a_shared_buffer_takes_several_tokens(used):
-    def appended(model, feeds):
-        """ONNX Runtime's CPU kernel reads a shared buffer only for one token of a beam search."""
-        q, k, v, past_k, past_v, _ = feeds.values()
-        past = past_k[:, :, :used], past_v[:, :, :used]
-        options = {"num_heads": 2, "unidirectional": 1, "outputs": 3}
-        plain = node("com.microsoft.MultiHeadAttention", q, k, v, *[None] * 3, *past, **options)
-        example = Example(plain)
-        output, *present = onnx_runtime(example.model, example.feeds())
-        rest = past_k[:, :, used + 2 :]
-        return output, *(np.concatenate([x, rest], 2) for x in present)
-
-    check(shared_buffer(used, new=2, unused=np.nan), oracle=appended)
 
 
 @pytest.mark.skipif(not open_device().capabilities.matrix, reason="needs matrix units")

@@ -117,8 +117,6 @@ def attend(
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> None:
-    if not is_float(q.dtype):
-        raise ModelError(f"queries must be floats, not {q.dtype}")
     if (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]) or k.shape[:3] != v.shape[:3]:
         shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
         raise ModelError(f"the heads of queries, keys and values do not match: {shapes}")
@@ -154,6 +152,8 @@ def _share_beside(sink: Tensor, scores: Tensor) -> Tensor:
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """From [batch, sequence, hidden], unless the heads are apart already."""
+    if not is_float(x.dtype):
+        raise ModelError(f"heads must be floats, not {x.dtype}")
     if x.rank == 4:
         return x
     if x.rank != 3 or heads < 1 or x.shape[2] % heads:

@@ -151,7 +151,7 @@ def _biased_heads(
     query: Tensor, key: Tensor | None, value: Tensor | None, bias: Tensor | None, count: int
 ) -> list[Tensor]:
     if key is None:
-        heads = [move_axis(x, 2, 1) for x in _unstack(query, 3, 3)]
+        heads = [split_heads(move_axis(x, 2, 1), count) for x in _unstack(query, 3, 3)]
     elif value is None:
         heads = [split_heads(query, count), *(move_axis(x, 2, 1) for x in _unstack(key, 3, 2))]
     else:

@@ -25,7 +25,7 @@ from onnx2gpu.graph.tensor import Tensor, cast, constant, equal, full, maximum, 
 from onnx2gpu.importer.operators.activations import gelu, relu, swish
 from onnx2gpu.importer.operators.arguments import check_choice, check_rank, widened
 from onnx2gpu.importer.operators.arithmetic import clamp
-from onnx2gpu.importer.operators.packed import unpack
+from onnx2gpu.importer.operators.packed import unpack, unpack_padded
 from onnx2gpu.importer.operators.quantization import dequantize
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
@@ -277,8 +277,5 @@ def _dequantized(
     if zero_points is not None:
         if zero_points.dtype != UINT8 or zero_points.rank != scales.rank:
             raise ModelError("zero points must be bytes, with as many axes as the scales")
-        zero = unpack(zero_points, bits)  # each of its rows is padded to whole bytes
-        if zero.shape[-1] < scales.shape[-1]:
-            raise ModelError(f"zero points of {list(zero_points.shape)} are fewer than the scales")
-        zero = reshape(narrow(zero, -1, 0, scales.shape[-1]), blocks)
+        zero = reshape(unpack_padded(zero_points, bits, scales.shape[-1]), blocks)
     return dequantize(codes, reshape(scales, blocks), zero, axis=2, block_size=block_size)

@@ -190,7 +190,7 @@ def _activated(
     if a_log is None or dt_bias is None or decay.rank < 3:
         raise ModelError("gate_activation needs a_log, dt_bias and a decay for each head")
     by_head = [decay.shape[2], -1] if decay.rank == 4 else [decay.shape[2]]
-    rate, biased = apply("exp", reshape(a_log, by_head)), decay + reshape(dt_bias, by_head)
+    rate, biased = apply("exp", reshape(widened(a_log), by_head)), decay + reshape(dt_bias, by_head)
     if activation in ("softplus", "qwen"):
         return -rate * softplus(biased)
     return lower_bound * apply("sigmoid", rate * biased)

@@ -4,7 +4,7 @@ import numpy as np
 
 from onnx2gpu.graph.contraction import matmul
 from onnx2gpu.graph.digest import digest
-from onnx2gpu.graph.dtypes import FLOAT32, UINT8, UINT32
+from onnx2gpu.graph.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32
 from onnx2gpu.graph.movement import (
     narrow,
     normal_axis,
@@ -14,7 +14,7 @@ from onnx2gpu.graph.movement import (
     transpose,
     unsqueeze,
 )
-from onnx2gpu.graph.sizes import ceil_div
+from onnx2gpu.graph.sizes import Size, ceil_div
 from onnx2gpu.graph.tensor import Constant, Tensor, apply, cast, constant, expand, full, where
 from onnx2gpu.importer.constants import FourBit
 from onnx2gpu.importer.operators.arguments import check_choice, check_least, check_rank
@@ -36,12 +36,22 @@ def unpack(rows: Tensor, bits: int, run: int = 1) -> Tensor:
     check_rank(rows, 1)
     if bits == 8:
         return rows
+    if rows.dtype != UINT8:
+        raise ModelError(f"packed codes must be bytes, not {rows.dtype}")
     *outer, length = rows.shape
     if run == 1 and isinstance(rows, Constant) and length % UINT32.itemsize == 0:
         rows = _as_words(rows)
     shifts = constant(np.arange(0, 8 * rows.dtype.itemsize, bits)[:, None], rows.dtype)
     codes = apply("shift_right", reshape(rows, [*outer, rows.shape[-1] // run, 1, run]), shifts)
     return reshape(cast(codes & (1 << bits) - 1, UINT8), [*outer, length * 8 // bits])
+
+
+def unpack_padded(rows: Tensor, bits: int, count: Size) -> Tensor:
+    """The `count` codes of each row, which is padded to whole bytes."""
+    codes = unpack(rows, bits)
+    if codes.shape[-1] < count:
+        raise ModelError(f"the rows of {list(rows.shape)} do not hold {count} codes of {bits} bits")
+    return narrow(codes, -1, 0, count)
 
 
 def _as_words(rows: Constant) -> Tensor:
@@ -85,7 +95,7 @@ def matmul_n_bits(
     zero: Tensor | int = 1 << (bits - 1)
     if zero_points is not None:
         if zero_points.dtype == UINT8:
-            zero_points = narrow(unpack(reshape(zero_points, [N, -1]), bits), 1, 0, blocks)
+            zero_points = unpack_padded(reshape(zero_points, [N, -1]), bits, blocks)
         zero = cast(for_each_weight(zero_points), a.dtype)
     weights = (cast(codes, a.dtype) - zero) * for_each_weight(scales)
     result = matmul(a, transpose(narrow(reshape(weights, [N, -1]), 1, 0, K), [1, 0]))
@@ -138,6 +148,10 @@ def gather_block_quantized(
         raise UnsupportedError(
             "the data must be 4-bit constants, or bytes of 2-, 4- or 8-bit codes"
         )
+    if block_size < 1 or indices.dtype not in (INT32, INT64) or scales.rank != data.rank:
+        raise ModelError(
+            "needs a block_size, int32 or int64 indices, and scales of the data's rank"
+        )
     codes = unpack(data, bits) if is_bytes else data
     axis, blocked = normal_axis(gather_axis, codes.rank), normal_axis(quantize_axis, codes.rank)
     blocks = replaced(codes.shape, blocked, ceil_div(codes.shape[blocked], block_size))
@@ -152,7 +166,7 @@ def gather_block_quantized(
     zero: Tensor | int = 1 << (bits - 1) if is_bytes else 0
     if zero_points is not None:
         zero = picked(
-            narrow(unpack(zero_points, bits), -1, 0, scales.shape[-1]) if is_bytes else zero_points
+            unpack_padded(zero_points, bits, scales.shape[-1]) if is_bytes else zero_points
         )
     real = (cast(take(codes, indices, axis), FLOAT32) - zero) * picked(scales)
     inside = reshape(inside, [*inside.shape, *[1] * (codes.rank - axis - 1)])
