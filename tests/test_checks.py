@@ -25,6 +25,11 @@ X = node("Relu", normal("n", 4, "h", "w"))
 W = const(normal(4, 4, 3, 3))
 CODES = uniform(0, 9, "n", 4, 5, 5, dtype=np.uint8)
 DOUBLES = node("Cast", X, to=11)
+GROUPS = {"num_heads": 4, "kv_num_heads": 2}
+
+
+def contrib(operator, input_count, **attributes):
+    return node(f"com.microsoft.{operator}", *[X] * input_count, **attributes)
 
 
 def model_of(*results):
@@ -47,6 +52,10 @@ INVALID = {
     "not defined for int32": node("Sqrt", node("Cast", X, to=6)),
     "cannot be float32": node("Gather", X, X),
     "at most 2": node("com.microsoft.FastGelu", X, X, X),
+    "needs k_scale": contrib("GroupQueryAttention", 7, **GROUPS, k_quant_type="PER_TENSOR"),
+    "needs cos_cache": contrib("GroupQueryAttention", 7, **GROUPS, do_rotary=1),
+    "activation_type is": contrib("MoE", 5, activation_type="odd"),
+    "needs decay": contrib("LinearAttention", 3, q_num_heads=2, kv_num_heads=2),
     "leaves out input 1": node("com.microsoft.BiasAdd", X, None, X),
     "required attribute 'groups'": node("com.microsoft.GroupNorm", X, X, X, activation=0),
     "'alpha' in the wrong type": node("com.microsoft.QuickGelu", X, alpha="odd"),
@@ -56,6 +65,11 @@ UNSUPPORTED = {
         "com.microsoft.MatMulNBits", X, CODES, X, K=4, N=4, block_size=16, bits=3
     ),
     "do_rotary": node("com.microsoft.Attention", X, X, X, num_heads=2, do_rotary=1),
+    "sliding_window_cache": contrib("GroupQueryAttention", 7, **GROUPS, sliding_window_cache=1),
+    "is_packed_batching": contrib("RotaryEmbedding", 4, is_packed_batching=1),
+    "use_sparse_mixer": contrib("MoE", 5, use_sparse_mixer=1),
+    "normalize_routing_weights": contrib("QMoE", 7),
+    "transB=0": contrib("MatMulBnb4", 3, K=4, N=4, block_size=16, quant_type=0, transB=0),
     "training mode": node("Dropout", X, 0.5, const(np.True_)),
     "no sin of float64": node("Sin", DOUBLES),
     "no erf of float64": node("Gelu", DOUBLES),

@@ -21,7 +21,7 @@ from onnx2gpu.graph.movement import (
 )
 from onnx2gpu.graph.sizes import Size, same
 from onnx2gpu.graph.tensor import Tensor, constant, full, where
-from onnx2gpu.importer.operators.arguments import scalar
+from onnx2gpu.importer.operators.arguments import check_least, scalar
 from onnx2gpu.importer.operators.attention import (
     Visibility,
     appended,
@@ -112,6 +112,7 @@ def multi_head_attention(
     unidirectional: int = 0,
     output_count: int,
 ) -> tuple[Tensor, ...]:
+    check_least(1, num_heads=num_heads)
     check_together(past_key=past_key, past_value=past_value)
     if past_key is not None and output_count < 3:  # ONNX Runtime then ignores the past
         raise UnsupportedError("a past without present_key and present_value is not supported")
@@ -211,6 +212,7 @@ def attend_to_projection(
 ) -> tuple[Tensor, ...]:
     if do_rotary or past_present_share_buffer:
         raise UnsupportedError("do_rotary and past_present_share_buffer are not supported")
+    check_least(1, num_heads=num_heads)
     if projected.rank != 3:
         raise ModelError("the input must be [batch, sequence, hidden]")
     parts = _split(projected, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)

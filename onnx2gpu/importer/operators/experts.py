@@ -1,6 +1,7 @@
 """Mixtures of experts. A token goes through its k best experts, and no other's weights are read."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from operator import add
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from onnx2gpu.graph.sizes import Size, ceil_div, product
 from onnx2gpu.graph.sorting import arg_sort
 from onnx2gpu.graph.tensor import Tensor, cast, constant, equal, full, maximum, where
 from onnx2gpu.importer.operators.activations import gelu, relu, swish
-from onnx2gpu.importer.operators.arguments import check_choice, check_rank, widened
+from onnx2gpu.importer.operators.arguments import check_choice, check_least, check_rank, widened
 from onnx2gpu.importer.operators.arithmetic import clamp
 from onnx2gpu.importer.operators.packed import unpack, unpack_padded
 from onnx2gpu.importer.operators.quantization import dequantize
@@ -59,61 +60,70 @@ class Linear(NamedTuple):
         return y + unsqueeze(take(reshape(self.bias, self.weights.shape[:2]), experts, 0), 1)
 
 
-def _mixture(
-    x: Tensor,
-    router_probs: Tensor,
-    router_weights: Tensor | None,
-    fc1: Linear,
-    fc2: Linear,
-    fc3: Linear | None,
-    *,
-    k: int = 1,
-    normalize_routing_weights: int = 0,
-    use_sparse_mixer: int = 0,
-    activation_type: str = "relu",
-    activation_alpha: float = 1.0,
-    activation_beta: float = 0.0,
-    swiglu_fusion: int = 0,
-    swiglu_limit: float | None = None,
-    swiglu_limit_after_activation: int = 0,
-) -> Tensor:
-    """`fc1` gives the gate, and `fc3` or half of `fc1` what that multiplies. `fc2` comes last."""
-    if use_sparse_mixer or swiglu_limit_after_activation:
-        raise UnsupportedError(
-            "use_sparse_mixer and swiglu_limit_after_activation are not supported"
-        )
-    check_choice("activation_type", activation_type, [*_ACTIVATIONS, "swiglu", "geglu"])
-    check_choice("swiglu_fusion", swiglu_fusion, range(3))
-    is_fused = activation_type not in _ACTIVATIONS and swiglu_fusion != 0
+@dataclass(frozen=True, kw_only=True)
+class Mixture:
+    """The attributes that MoE and QMoE share, and what both do once they have their layers."""
 
-    def network(blocks: Tensor, experts: Tensor) -> Tensor:
-        gate, up = fc1(blocks, experts), None if fc3 is None else fc3(blocks, experts)
-        if is_fused:
-            gate, up = _halves(gate, interleaved=swiglu_fusion == 1)
-        if activation_type in _ACTIVATIONS:
-            gate = _ACTIVATIONS[activation_type](gate)
-        elif up is None:
-            raise ModelError(f"{activation_type} needs swiglu_fusion or fc3_experts_weights")
-        elif activation_type == "geglu":
-            gate = _ACTIVATIONS["gelu"](gate)
-        else:
-            gate = swish(clamp(gate, None, swiglu_limit), alpha=activation_alpha)
-            up = up if swiglu_limit is None else clamp(up, -swiglu_limit, swiglu_limit)
-            up = up + activation_beta
-        return fc2(gate if up is None else gate * up, experts)
+    k: int = 1
+    normalize_routing_weights: int = 0
+    use_sparse_mixer: int = 0
+    activation_type: str = "relu"
+    activation_alpha: float = 1.0
+    activation_beta: float = 0.0
+    swiglu_fusion: int = 0
+    swiglu_limit: float | None = None
+    swiglu_limit_after_activation: int = 0
 
-    tokens = reshape(x, [product(x.shape[:-1]), x.shape[-1]])
-    count = fc1.weights.shape[0]
-    for scores in (router_probs, router_weights):
-        if scores is not None and scores.shape != (tokens.shape[0], count):
-            wanted = f"{tokens.shape[0]} tokens and {count} experts"
-            raise ModelError(f"routing scores of {list(scores.shape)} do not fit {wanted}")
-    if x.is_empty:
-        return full(x.shape, 0, x.dtype)
-    chosen, shares = _route(router_probs, router_weights, k, normalize_routing_weights == 1)
-    results = _through_experts(network, tokens, chosen, count)
-    mixed = reduce("add", widened(results) * unsqueeze(shares, -1), [1])
-    return reshape(cast(mixed, x.dtype), x.shape)
+    def __post_init__(self) -> None:
+        if self.use_sparse_mixer:
+            raise UnsupportedError("use_sparse_mixer is not supported")
+        if self.swiglu_limit_after_activation:
+            raise UnsupportedError("swiglu_limit_after_activation is not supported")
+        check_least(1, k=self.k)
+        check_choice("activation_type", self.activation_type, [*_ACTIVATIONS, "swiglu", "geglu"])
+        check_choice("swiglu_fusion", self.swiglu_fusion, range(3))
+
+    def __call__(
+        self,
+        x: Tensor,
+        router_probs: Tensor,
+        router_weights: Tensor | None,
+        fc1: Linear,
+        fc2: Linear,
+        fc3: Linear | None,
+    ) -> Tensor:
+        def network(blocks: Tensor, experts: Tensor) -> Tensor:
+            up = None if fc3 is None else fc3(blocks, experts)
+            return fc2(self._activated(fc1(blocks, experts), up), experts)
+
+        tokens = reshape(x, [product(x.shape[:-1]), x.shape[-1]])
+        count = fc1.weights.shape[0]
+        for scores in (router_probs, router_weights):
+            if scores is not None and scores.shape != (tokens.shape[0], count):
+                wanted = f"{tokens.shape[0]} tokens and {count} experts"
+                raise ModelError(f"routing scores of {list(scores.shape)} do not fit {wanted}")
+        if x.is_empty:
+            return full(x.shape, 0, x.dtype)
+        normalize = self.normalize_routing_weights == 1
+        chosen, shares = _route(router_probs, router_weights, self.k, normalize)
+        results = _through_experts(network, tokens, chosen, count)
+        mixed = reduce("add", widened(results) * unsqueeze(shares, -1), [1])
+        return reshape(cast(mixed, x.dtype), x.shape)
+
+    def _activated(self, gate: Tensor, up: Tensor | None) -> Tensor:
+        """The activated gate multiplies `up`. With `swiglu_fusion`, `gate` holds both."""
+        if self.activation_type in _ACTIVATIONS:
+            gate = _ACTIVATIONS[self.activation_type](gate)
+            return gate if up is None else gate * up
+        if self.swiglu_fusion:
+            gate, up = _halves(gate, interleaved=self.swiglu_fusion == 1)
+        if up is None:
+            raise ModelError(f"{self.activation_type} needs swiglu_fusion or fc3_experts_weights")
+        if self.activation_type == "geglu":
+            return _ACTIVATIONS["gelu"](gate) * up
+        if (limit := self.swiglu_limit) is not None:
+            gate, up = clamp(gate, None, limit), clamp(up, -limit, limit)
+        return swish(gate, alpha=self.activation_alpha) * (up + self.activation_beta)
 
 
 def _halves(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
@@ -128,7 +138,7 @@ def _route(
 ) -> tuple[Tensor, Tensor]:
     """For each token, its k experts and the share of each in the result."""
     count = scores.shape[1]
-    if not 1 <= k <= count:
+    if k > count:
         raise ModelError(f"cannot choose k = {k} of {count} experts")
     # Of equal scores, ONNX Runtime takes the last.
     chosen = count - 1 - arg_sort(narrow(scores, 1, count - 1, count, -1), 1, k, descending=True)
@@ -180,12 +190,12 @@ def _matrices(name: str, stored: Tensor, rows: Size, columns: Size) -> Tensor:
 
 
 def _check_tokens(x: Tensor) -> None:
-    check_rank(x, 2)
     if not is_float(x.dtype):
         raise ModelError(f"tokens must be floats, not {x.dtype}")
+    check_rank(x, 2)
 
 
-@operator("com.microsoft.MoE", like=_mixture)
+@operator("com.microsoft.MoE", like=Mixture)
 def mixture_of_experts(
     x: Tensor,
     router_probs: Tensor,
@@ -203,10 +213,10 @@ def mixture_of_experts(
     fc2 = Linear(_matrices("fc2's weights", fc2_weights, hidden, -1), fc2_bias)
     if fc3_weights is not None:
         fc3 = Linear(_matrices("fc3's weights", fc3_weights, -1, hidden), fc3_bias)
-    return _mixture(x, router_probs, None, fc1, fc2, fc3, **attributes)
+    return Mixture(**attributes)(x, router_probs, None, fc1, fc2, fc3)
 
 
-@operator("com.microsoft.QMoE", like=_mixture)
+@operator("com.microsoft.QMoE", like=Mixture)
 def quantized_mixture_of_experts(
     x: Tensor,
     router_probs: Tensor,
@@ -236,7 +246,14 @@ def quantized_mixture_of_experts(
 ) -> Tensor:
     if quant_type != "int" or weights_prepacked == 1:
         raise UnsupportedError("the weights must be integers, in the portable layout")
-    if router_weights is None and attributes.get("normalize_routing_weights") != 1:
+    bits1, bits2, bits3 = widths = [
+        bits or expert_weight_bits
+        for bits in (fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits)
+    ]
+    if not {*widths} <= {2, 4, 8}:
+        raise UnsupportedError("the weights must have 2, 4 or 8 bits")
+    mixture = Mixture(**attributes)
+    if router_weights is None and mixture.normalize_routing_weights != 1:
         # The schema then leaves the shares as they are, but ONNX Runtime's CPU kernel does not.
         raise UnsupportedError(
             "normalize_routing_weights=0 is not supported without router_weights"
@@ -247,23 +264,20 @@ def quantized_mixture_of_experts(
     def layer(
         stored: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, ends: bool = False
     ) -> Tensor:
-        bits = bits or expert_weight_bits
-        if bits not in (2, 4, 8) or stored.dtype != UINT8:
-            raise UnsupportedError("the weights must be bytes of 2-, 4- or 8-bit codes")
+        if stored.dtype != UINT8:
+            raise ModelError(f"the weights must be bytes, not {stored.dtype}")
         shape = (hidden, -1) if ends else (-1, hidden * bits // 8)
         codes = unpack(_matrices("weights", stored, *shape), bits)
         return cast(_dequantized(codes, scales, zeros, bits, block_size), x.dtype)
 
-    fc1 = Linear(layer(fc1_weights, fc1_scales, fc1_zero_points, fc1_expert_weight_bits), fc1_bias)
-    fc2 = Linear(
-        layer(fc2_weights, fc2_scales, fc2_zero_points, fc2_expert_weight_bits, ends=True), fc2_bias
-    )
+    fc1 = Linear(layer(fc1_weights, fc1_scales, fc1_zero_points, bits1), fc1_bias)
+    fc2 = Linear(layer(fc2_weights, fc2_scales, fc2_zero_points, bits2, ends=True), fc2_bias)
     if fc3_weights is not None:
         if fc3_scales is None:
             raise ModelError("fc3_experts_weights need fc3_scales")
-        weights = layer(fc3_weights, fc3_scales, fc3_zero_points, fc3_expert_weight_bits)
+        weights = layer(fc3_weights, fc3_scales, fc3_zero_points, bits3)
         fc3 = Linear(weights, fc3_bias)
-    return _mixture(x, router_probs, router_weights, fc1, fc2, fc3, **attributes)
+    return mixture(x, router_probs, router_weights, fc1, fc2, fc3)
 
 
 def _dequantized(

@@ -7,7 +7,7 @@ from onnx2gpu.graph.host import read_sizes
 from onnx2gpu.graph.movement import iota, narrow, pad, replaced, reshape, take
 from onnx2gpu.graph.sizes import Size, larger, same
 from onnx2gpu.graph.tensor import Tensor, cast, constant, equal, full, maximum, where
-from onnx2gpu.importer.operators.arguments import check_choice, scalar
+from onnx2gpu.importer.operators.arguments import check_choice, check_least, scalar
 from onnx2gpu.importer.operators.attention import (
     Visibility,
     attend,
@@ -67,6 +67,11 @@ def group_query_attention(
     check_choice("causal", causal, (0, 1))
     if local_window_size == 0 or (local_window_size > 0 and not causal):
         raise UnsupportedError("local_window_size must be -1, or positive in causal attention")
+    check_least(1, num_heads=num_heads, kv_num_heads=kv_num_heads)
+    CacheFormat.check(k_quant_type, k_scale, kv_cache_bit_width)
+    CacheFormat.check(v_quant_type, v_scale, kv_cache_bit_width)
+    if do_rotary == 1 and (cos_cache is None or sin_cache is None):
+        raise ModelError("do_rotary needs cos_cache and sin_cache")
     check_together(past_key=past_key, past_value=past_value)
     check_together(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
     q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
@@ -84,9 +89,7 @@ def group_query_attention(
     if q_norm_weight is not None and k_norm_weight is not None:
         q = rms_normalization(q, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
         k = rms_normalization(k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
-    if do_rotary == 1:
-        if cos_cache is None or sin_cache is None:
-            raise ModelError("do_rotary needs cos_cache and sin_cache")
+    if do_rotary == 1 and cos_cache is not None and sin_cache is not None:
         positions = _positions(q, starts, position_ids, total if query_seqlens is None else None)
         cos, sin = take(cos_cache, positions, 0), take(sin_cache, positions, 0)
         q, k = (x if x.is_empty else rotate(x, cos, sin, rotary_interleaved == 1) for x in (q, k))
@@ -131,8 +134,8 @@ def _heads(
     query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, kv_heads: int
 ) -> list[Tensor]:
     check_together(key=key, value=value)
-    if any(x is not None and x.rank != 3 for x in (query, key, value)) or min(heads, kv_heads) < 1:
-        raise ModelError("query, key and value must be [batch, sequence, hidden], and have heads")
+    if any(x is not None and x.rank != 3 for x in (query, key, value)):
+        raise ModelError("query, key and value must be [batch, sequence, hidden]")
     if key is not None and value is not None:
         return [split_heads(query, heads), split_heads(key, kv_heads), split_heads(value, kv_heads)]
     packed = split_heads(query, heads + 2 * kv_heads)

@@ -50,9 +50,10 @@ def tensor_scatter(
     axis: int = -2,
     mode: str = "linear",
 ) -> Tensor:
+    check_choice("mode", mode, ("linear", "circular"))
     axis = normal_axis(axis, cache.rank)
-    if not axis or mode not in ("linear", "circular"):
-        raise ModelError(f"cannot write along axis {axis} in the mode {mode!r}")
+    if not axis:
+        raise ModelError("cannot write along the axis of the batch")
     check_fits(update, cache, axis)
     capacity = cache.shape[axis]
     if update.shape[axis] > capacity:
@@ -76,14 +77,19 @@ class CacheFormat:
     scale: Tensor | None = None
     bits: int = 0
 
+    @staticmethod
+    def check(quant_type: str, scale: Tensor | None, bits: int) -> None:
+        check_choice("the cache's quant_type", quant_type, ("NONE", "PER_TENSOR", "PER_CHANNEL"))
+        if (quant_type == "NONE") != (scale is None):
+            raise ModelError("a quantised cache needs k_scale and v_scale, and no other has them")
+        if scale is not None:
+            check_choice("kv_cache_bit_width", bits, (4, 8))
+
     @classmethod
     def of(cls, heads: Tensor, quant_type: str, scale: Tensor | None, bits: int) -> "CacheFormat":
-        check_choice("the cache's quant_type", quant_type, ("NONE", "PER_TENSOR", "PER_CHANNEL"))
-        if quant_type == "NONE":
-            return cls(heads.dtype)
-        check_choice("kv_cache_bit_width", bits, (4, 8))
+        """The last three have passed `check`."""
         if scale is None:
-            raise ModelError("a quantised cache needs k_scale and v_scale")
+            return cls(heads.dtype)
         if bits == 4 and heads.shape[3] % 2:
             raise ModelError(f"heads of {heads.shape[3]} 4-bit codes do not fill whole bytes")
         shape = () if quant_type == "PER_TENSOR" else (heads.shape[1], 1, heads.shape[3])

@@ -8,7 +8,7 @@ from onnx2gpu.graph.reduction import reduce
 from onnx2gpu.graph.sizes import Size, larger, product
 from onnx2gpu.graph.tensor import Tensor, apply, cast, full
 from onnx2gpu.importer.operators.activations import softplus, swish
-from onnx2gpu.importer.operators.arguments import check_choice, check_rank, widened
+from onnx2gpu.importer.operators.arguments import check_choice, check_least, check_rank, widened
 from onnx2gpu.importer.operators.attention import join_heads, repeat_heads, split_heads
 from onnx2gpu.importer.operators.convolution import conv
 from onnx2gpu.importer.operators.delta_rule import Recurred, delta_rule
@@ -33,7 +33,6 @@ def _attend_linearly(
 
     `decay` and `beta` are [batch, tokens, ...]. Neighbouring heads share what has fewer heads.
     """
-    check_choice("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
     batch, heads, tokens, value_size = v.shape
     key_size = k.shape[3]
     shapes = [list(x.shape) for x in (q, k, v)]
@@ -45,8 +44,10 @@ def _attend_linearly(
     state = full(shape, 0, FLOAT32) if state is None else state
     if state.shape != shape:
         raise ModelError(f"a state of {list(state.shape)} is not {list(shape)}")
-    decay = _gate("decay", decay, v, heads * key_size) if "gated" in update_rule else None
-    beta = _gate("beta", beta, v, 1) if "delta" in update_rule else None
+    # A gate that the rule has no use for is ignored.
+    is_gated, is_delta = "gated" in update_rule, "delta" in update_rule
+    decay = _gate("decay", decay, v, heads * key_size) if is_gated and decay is not None else None
+    beta = _gate("beta", beta, v, 1) if is_delta and beta is not None else None
 
     output_heads = larger(q.shape[1], heads)
     if output_heads % heads:
@@ -68,10 +69,15 @@ def _attend_linearly(
     return Recurred(*map(reshape, result, (output_shape, shape, states_shape)))
 
 
-def _gate(name: str, x: Tensor | None, v: Tensor, other_width: Size) -> Tensor:
+def _check_rule(update_rule: str, decay: Tensor | None, beta: Tensor | None) -> None:
+    check_choice("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
+    for part, name, gate in (("gated", "decay", decay), ("delta", "beta", beta)):
+        if part in update_rule and gate is None:
+            raise ModelError(f"the update_rule {update_rule!r} needs {name}")
+
+
+def _gate(name: str, x: Tensor, v: Tensor, other_width: Size) -> Tensor:
     """Split into heads. A token has a number for each head, or else `other_width` in all."""
-    if x is None:
-        raise ModelError(f"the update_rule needs {name}")
     batch, heads, tokens, _ = v.shape
     width = product(x.shape[2:])
     if x.shape[:2] != (batch, tokens) or width not in (heads, other_width):
@@ -98,6 +104,8 @@ def linear_attention(
 ) -> tuple[Tensor, ...]:
     if state_window:
         raise UnsupportedError("state_window is not supported")
+    _check_rule(update_rule, decay, beta)
+    check_least(1, q_num_heads=q_num_heads, kv_num_heads=kv_num_heads)
     if any(x.rank != 3 for x in (query, key, value)):
         raise ModelError("query, key and value must be [batch, sequence, hidden]")
     q, v = split_heads(query, q_num_heads), split_heads(value, v_num_heads or kv_num_heads)
@@ -136,6 +144,7 @@ def gated_delta_net(
     """Heads are [batch, tokens, heads, size], whose first two axes may be one."""
     if cu_seqlens is not None or state_update_capacity:
         raise UnsupportedError("cu_seqlens and state_update_capacity are not supported")
+    _check_rule(update_rule, decay, beta)
     check_choice("gate_activation", gate_activation, ("none", "softplus", "qwen", "sigmoid", "kda"))
     check_choice("beta_activation", beta_activation, ("none", "sigmoid"))
     if initial_state is not None and initial_state.rank != 4:
@@ -213,9 +222,10 @@ def causal_conv_with_state(
     if ndim != 1 or state_window:
         raise UnsupportedError("state_window and an ndim other than 1 are not supported")
     check_choice("activation", activation, ("none", "silu", "swish"))
+    check_least(1, dilation=dilation)
     check_rank(x, 3)
-    if weights.rank != 3 or weights.shape[2] < 1 or dilation < 1:
-        raise ModelError(f"cannot convolve with {list(weights.shape)} and a dilation of {dilation}")
+    if weights.rank != 3 or weights.shape[2] < 1:
+        raise ModelError(f"cannot convolve with weights of {list(weights.shape)}")
     axis = 1 if channels_last else 2
     length, history = x.shape[axis], (weights.shape[2] - 1) * dilation
     shape = replaced(x.shape, axis, history)

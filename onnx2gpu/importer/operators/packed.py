@@ -119,8 +119,9 @@ def matmul_bnb4(
     check_choice("quant_type", quant_type, (0, 1))
     if not transB:  # ONNX Runtime's CPU kernel transposes them all the same
         raise UnsupportedError("transB=0 is not supported")
+    check_least(1, K=K, N=N, block_size=block_size)
     count = N * K
-    if min(N, K, block_size) < 1 or b.dtype != UINT8 or b.size != ceil_div(count, 2):
+    if b.dtype != UINT8 or b.size != ceil_div(count, 2):
         raise ModelError(f"{b.dtype} {list(b.shape)} is not {N} by {K} codes in blocks")
     pairs = reshape(unpack(reshape(b, [b.size]), 4), [b.size, 2])
     codes = narrow(reshape(narrow(pairs, 1, 1, 2, -1), [2 * b.size]), 0, 0, count)
@@ -143,15 +144,15 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Tensor:
     check_least(1, block_size=block_size)
+    if bits not in (2, 4, 8):
+        raise UnsupportedError("the data must have 2, 4 or 8 bits")
     is_bytes = not isinstance(data, FourBit)
-    if is_bytes and (data.dtype != UINT8 or bits not in (2, 4, 8)):
+    if is_bytes and data.dtype != UINT8:
         raise UnsupportedError(
             "the data must be 4-bit constants, or bytes of 2-, 4- or 8-bit codes"
         )
-    if block_size < 1 or indices.dtype not in (INT32, INT64) or scales.rank != data.rank:
-        raise ModelError(
-            "needs a block_size, int32 or int64 indices, and scales of the data's rank"
-        )
+    if indices.dtype not in (INT32, INT64) or scales.rank != data.rank:
+        raise ModelError("needs int32 or int64 indices, and scales of the data's rank")
     codes = unpack(data, bits) if is_bytes else data
     axis, blocked = normal_axis(gather_axis, codes.rank), normal_axis(quantize_axis, codes.rank)
     blocks = replaced(codes.shape, blocked, ceil_div(codes.shape[blocked], block_size))

@@ -119,8 +119,8 @@ def multimodal_rotary_embedding(
     **attributes: Any,
 ) -> Tensor:
     """A token has a position in time, height and width, and each pair follows one of them."""
-    _check_caches(x, cos_cache, sin_cache)
     check_choice("mrope_layout", mrope_layout, (0, 1))
+    _check_caches(x, cos_cache, sin_cache)
     pairs = int(cos_cache.shape[1])
     if len(mrope_section) != 3 or min(mrope_section) < 0 or sum(mrope_section) != pairs:
         raise ModelError(f"mrope_section {list(mrope_section)} does not divide {pairs} pairs in 3")
