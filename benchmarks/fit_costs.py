@@ -4,7 +4,7 @@
     python -m benchmarks.fit_costs fit SAMPLES_DIR
 
 `sample` times random candidates of every kernel inside whole networks. `fit` needs no
-device, and prints the `Rates` for `onnx2gpu/planner/kernels/*_costs.py`.
+device, and prints the rates for a file in `onnx2gpu/targets/`.
 """
 
 import fcntl
@@ -24,7 +24,11 @@ import onnx2gpu
 from benchmarks.measuring import Array, processes
 from models import zoo_graphs
 from onnx2gpu.execution import tuning
-from onnx2gpu.planner.kernels import patch_costs, reduce_costs, tile_costs, window_costs
+from onnx2gpu.planner.costs import matmul as tile_costs
+from onnx2gpu.planner.costs import patch as patch_costs
+from onnx2gpu.planner.costs import reduce as reduce_costs
+from onnx2gpu.planner.costs import window as window_costs
+from onnx2gpu.targets import target_for
 from onnx2gpu_runtime.devices.device import open_device
 
 TYPICAL_RANK = 30
@@ -57,8 +61,8 @@ def sample(folder: Path, specs: Sequence[str], engines: Sequence[str], rounds: i
     ]
     with processes(len(jobs)) as pool:
         samples = [s for found in pool.map(partial(_sample, folder, rounds), jobs) for s in found]
-    cores = onnx2gpu.devices()[0].capabilities.multiprocessors
-    (folder / f"{len(list(folder.iterdir()))}.pickle").write_bytes(pickle.dumps((cores, samples)))
+    found = onnx2gpu.devices()[0].capabilities
+    (folder / f"{len(list(folder.iterdir()))}.pickle").write_bytes(pickle.dumps((found, samples)))
 
 
 def _sample(folder: Path, rounds: int, job: tuple[str, str]) -> list[tuple[Any, Any, float]]:
@@ -70,23 +74,24 @@ def _sample(folder: Path, rounds: int, job: tuple[str, str]) -> list[tuple[Any, 
         rank = random.expovariate(1 / min(TYPICAL_RANK, len(candidates) / 2))
         return repr(candidates[int(rank) % len(candidates)])
 
-    def tune(tuner: tuning.Tuner, plan: tuning.Planner, options: Any, workspace: Any) -> Any:
-        if engine == "fma":
-            options = replace(options, capabilities=replace(device.capabilities, matrix=None))
-        prepared = plan(options)
-        choices = [kernel.choice for kernel in prepared[0].blueprint.kernels if kernel.choice]
+    if engine == "fma":
+        device.capabilities = replace(device.capabilities, matrix=None)
+
+    def tune(tuner: tuning.Tuner, plan: tuning.Planner, workspace: Any) -> tuning.Tuned:
+        choices = list(filter(None, plan({}).choices))
         trials = [{}, *({c.key: draw(c.candidates) for c in choices} for _ in range(rounds))]
-        loaded = tuner.load(plan, options, trials)
+        loaded = tuner.load(plan, trials)
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             timed = tuner.measure(loaded, workspace)
         samples.extend((choice.problem, choice.taken, seconds) for choice, seconds in timed)
-        return prepared
+        return {}
 
     tuning.Tuner.tune = tune
     model = spec if spec.endswith(".onnx") else zoo_graphs.load(spec)
     with onnx2gpu.Session(model, precision=engine.replace("fma", "fp32"), tune=True) as session:
         ports = session.get_inputs()
+        session._executor.segments.compiler.observer = lambda _: None  # so that it compiles
         session.run(None, {port.name: np.ones(port.shape, np.int8) for port in ports})
     print(spec, engine, len(samples), flush=True)
     return samples
@@ -98,37 +103,38 @@ def _sample(folder: Path, rounds: int, job: tuple[str, str]) -> list[tuple[Any, 
 def fit(folder: Path, clock: float) -> None:
     timings: Timings = defaultdict(lambda: defaultdict(list))
     for path in folder.glob("*.pickle"):
-        cores, samples = pickle.loads(path.read_bytes())
+        capabilities, samples = pickle.loads(path.read_bytes())
+        target = target_for(capabilities)
         for problem, candidate, seconds in samples:
             timings[problem][candidate].append(seconds * clock)
 
     def one_by_one(module: Any) -> Callable[..., Any]:
         return lambda problem, options: (
-            lambda rates: [module.cycles(problem, x, cores, rates) for x in options]
+            lambda rates: [module.cycles(problem, x, target, rates) for x in options]
         )
 
     def tabulated(problem: Any, tiles: list[Any]) -> Callable[[Any], Array]:
         splits = np.array([tile.splits for tile in tiles])
-        return partial(tile_costs.cycles, problem, tile_costs.tabulate(tiles), splits, cores)
+        return partial(tile_costs.cycles, problem, tile_costs.tabulate(tiles), splits, target)
 
     def patched(problem: Any, options: list[Any]) -> Callable[[Any], Array]:
         table = tile_costs.tabulate([option.tile for option in options])
         shapes = np.array([(*option.blocks, option.height) for option in options]).T
-        return partial(patch_costs.cycles, problem, table, shapes, cores)
+        return partial(patch_costs.cycles, problem, table, shapes, target)
 
-    for module, name, model in (
-        (window_costs, "RATES", one_by_one(window_costs)),
-        (reduce_costs, "RATES", one_by_one(reduce_costs)),
-        (tile_costs, "MATRIX_RATES", tabulated),
-        (tile_costs, "FMA_RATES", tabulated),
-        (patch_costs, "RATES", patched),
+    for module, name, present, model in (
+        (window_costs, "window", target.window, one_by_one(window_costs)),
+        (reduce_costs, "reduce", target.reduce, one_by_one(reduce_costs)),
+        *((tile_costs, f"matmul.{k}", rates, tabulated) for k, rates in target.matmul.items()),
+        (patch_costs, "patch", target.patch, patched),
     ):
         own = {p: t for p, t in timings.items() if type(p) is module.Problem}
         if module is tile_costs:
-            own = {p: t for p, t in own.items() if (p.engine.team == 1) == (name == "FMA_RATES")}
+            own = {p: t for p, t in own.items() if name == f"matmul.{p.engine.name}"}
         if own:
-            print(f"# {module.__name__}")
-            print(f"{name} = {_fitted(getattr(module, name), own, model)}")
+            print(f"[{name}]")
+            for rate, value in _fitted(present, own, model)._asdict().items():
+                print(f"{rate} = {value}")
 
 
 def _fitted(present: Any, timings: Timings, model: Callable[..., Any]) -> Any:

@@ -22,7 +22,7 @@ import onnx2gpu
 from benchmarks import measuring
 from benchmarks.measuring import Array, Feed
 from models import zoo_graphs
-from onnx2gpu.planner.glsl.source import Source
+from onnx2gpu.codegen.source import Source
 
 _REPORT = "if (highest_rank >="
 _TURNS, _TURN_SECONDS = 7, 0.015

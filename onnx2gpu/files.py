@@ -72,6 +72,11 @@ class OpenFile:
         return status.st_size, status.st_mtime_ns
 
 
+def make_folder(path: StrPath) -> None:
+    with _reporting("make the folder", path):
+        Path(path).mkdir(parents=True, exist_ok=True)
+
+
 @contextmanager
 def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only if the block ends without an exception."""

@@ -11,6 +11,7 @@ from onnx2gpu.execution.feeds import check_names, checked
 from onnx2gpu.execution.results import Request, Targets, on_the_device, owned, request
 from onnx2gpu.execution.streaming import in_order, snapshot
 from onnx2gpu.execution.values import Value
+from onnx2gpu.files import StrPath
 from onnx2gpu.model import Dimension, Metadata, Model, Port, Precision
 from onnx2gpu.model.binfile import model_bytes
 from onnx2gpu.planner.options import Options
@@ -187,7 +188,15 @@ class Session:
         executor, profiler = self._executor, Profiler(repeats)
         body = request(executor, None, on_device).body
         executor.run(body, *self._checked(input_feed), profiler)
-        return replace(profiler.profile, weight_bytes=executor.segments.weights.nbytes)
+        return replace(profiler.profile, weight_bytes=executor.segments.compiler.weights.nbytes)
+
+    def dump(self, input_feed: Mapping[str, Any], folder: StrPath) -> None:
+        """Compile the model afresh for a call, and write what each stage makes into a folder."""
+        from onnx2gpu.execution.dump import Dump
+
+        executor = self.with_device(self._device_index)._executor
+        executor.segments.compiler.observer = Dump(folder)
+        executor.run(request(executor, None, False).body, *self._checked(input_feed), None)
 
     def get_inputs(self) -> list[ValueInfo]:
         """The inputs that `run` must be given."""

@@ -8,7 +8,7 @@
 void prologue{{ n }}() {
     const int LANES = {{ level.lanes }}, WIDTH = {{ level.width }};
     const int SUMS = {{ level.rows }}, TERMS = {{ level.columns }};
-    const int WORKERS = min({{ level.workers(threads) }}, SUBGROUP);
+    const int WORKERS = min({{ level.workers }}, SUBGROUP);
     int worker = remainder(THREAD, WORKERS);
     REPEAT for (int first = 0; first < SUMS; first += THREADS / WORKERS) {
         int row = first + quotient(THREAD, WORKERS), own_row = min(row, SUMS - 1);

@@ -26,7 +26,7 @@ const int RESULTS = (BAND_SLOTS + THREADS - 1) / THREADS;  // vectors of a band 
 shared uvec4 staged[{{ tile.shared_vectors }}];
 
 {{ functions }}
-{% include "matmul_matrices.glsl" if engine.matrix_type else "matmul_fma.glsl" %}
+{% include "mma/" ~ engine.name ~ ".glsl" %}
 
 // The first part replaces the totals, since adding it to zeros would cost as much as a bias.
 void add_part(inout T totals[LANES], int part, int quad, uvec4 words) {

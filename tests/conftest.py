@@ -2,6 +2,8 @@ import pytest
 
 pytest.register_assert_rewrite("tests.oracle")
 
+from onnx2gpu.execution.segment_compiler import SegmentCompiler  # noqa: E402
+from onnx2gpu.execution.store import SegmentStore  # noqa: E402
 from onnx2gpu_runtime.devices.device import open_device  # noqa: E402
 from onnx2gpu_runtime.memory.allocator import MemoryUsage  # noqa: E402
 from tests.oracle import CONFIGURATIONS  # noqa: E402
@@ -11,6 +13,30 @@ from tests.oracle import CONFIGURATIONS  # noqa: E402
 def _poison(monkeypatch):
     """Fill new device memory with rubbish, so that reading what was never written shows."""
     monkeypatch.setenv("ONNX2GPU_POISON", "1")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_plans(request, monkeypatch):
+    """Tests steer the planner, so none reads a stored plan. Each runs as if it had been stored."""
+    if "stored_plans" in request.fixturenames:
+        return
+    load = SegmentCompiler._load
+
+    def load_from_bytes(compiler, segment):
+        codec = compiler._store._codec
+        return load(compiler, codec.decode(codec.encode(segment)))
+
+    monkeypatch.setattr(SegmentStore, "find", lambda *_: None)
+    monkeypatch.setattr(SegmentStore, "save", lambda *_: None)
+    monkeypatch.setattr(SegmentCompiler, "_load", load_from_bytes)
+
+
+@pytest.fixture
+def stored_plans(monkeypatch, tmp_path):
+    """The folder of an empty cache's plans, which sessions store and find as they do for users."""
+    open_device()
+    monkeypatch.setenv("ONNX2GPU_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "plans"
 
 
 @pytest.fixture

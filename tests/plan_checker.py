@@ -2,7 +2,7 @@
 
 from itertools import accumulate, combinations
 
-from onnx2gpu.planner.blueprint import Blueprint
+from onnx2gpu.codegen.executable import Executable
 from onnx2gpu_runtime.plan import MAX_CONSTANTS, Role
 
 MAX_GRID_ROWS = 65_535
@@ -81,11 +81,11 @@ def check_limits(plan, extents, capabilities):
 
 def check_every_plan(monkeypatch, capabilities):
     """From now on, check each plan at each shape that a Session evaluates it for."""
-    evaluate = Blueprint.extents
+    evaluate = Executable.extents
 
-    def checked(blueprint, values):
-        extents = evaluate(blueprint, values)
-        check_plan(blueprint.plan, extents, capabilities)
+    def checked(executable, values):
+        extents = evaluate(executable, values)
+        check_plan(executable.plan, extents, capabilities)
         return extents
 
-    monkeypatch.setattr(Blueprint, "extents", checked)
+    monkeypatch.setattr(Executable, "extents", checked)

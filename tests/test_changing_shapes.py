@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from onnx2gpu.execution import segment, segment_cache
+from onnx2gpu.execution import segment_cache, variant
 from onnx2gpu_runtime.devices.device import open_device
 from onnx2gpu_runtime.running import workspace
 from onnx2gpu_runtime.vulkan.pipelines import Pipelines
@@ -68,15 +68,15 @@ def test_a_repeated_shape_is_not_recorded_again():
 def test_all_plans_share_one_copy_of_the_weights(precision):
     session = compare(RECOGNISER, image(1, 2), precision=precision)
     cache = segments(session)
-    uploaded = cache.weights.nbytes
+    uploaded = cache.compiler.weights.nbytes
     for feed in image(2, 9), image(1, 300), image(6, 400):
         session.run(None, feed)
     assert cache.planned >= 4
-    assert cache.weights.nbytes == uploaded
+    assert cache.compiler.weights.nbytes == uploaded
 
 
 def test_memory_levels_off_over_many_shapes(monkeypatch):
-    monkeypatch.setattr(segment, "MAX_SHAPES", 8)
+    monkeypatch.setattr(variant, "MAX_SHAPES", 8)
     monkeypatch.setattr(workspace, "MAX_RECORDINGS", 8)
     session, device = compare(RECOGNISER, image(1, 250)), open_device()
 

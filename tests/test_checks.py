@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
+from onnx2gpu.planner.glsl.scalar_text import call
 
 import onnx2gpu
 from onnx2gpu import ModelError, UnsupportedError
@@ -16,7 +17,6 @@ from onnx2gpu.graph.dtypes import FLOAT64
 from onnx2gpu.graph.scalars import NOT_IN_FLOAT64
 from onnx2gpu.importer.reader import read_onnx
 from onnx2gpu.model.binfile import model_bytes
-from onnx2gpu.planner.glsl.scalar_text import call
 from tests.oracle import Example, check, const, node, normal, uniform
 from tests.text_models import compare, floats, parse
 

@@ -124,7 +124,7 @@ def test_weights_dequantised_outside_a_loop_stay_in_8_bits():
         scale=np.float32(0.003),
     )
     session = compare(model, {"count": integer(4), "x": floats(1, 256)})
-    assert quantised.nbytes <= segments(session).weights.nbytes < 2 * quantised.nbytes
+    assert quantised.nbytes <= segments(session).compiler.weights.nbytes < 2 * quantised.nbytes
 
 
 def test_planning_does_not_grow_with_the_iterations():
@@ -144,7 +144,7 @@ def test_planning_does_not_grow_with_the_state():
 def test_state_that_starts_tiny_stays_on_the_device_as_it_grows():
     model = parse(GROWING.replace("80", "1"))
     kept = segments(compare(model, {"count": integer(100), "row": floats(1, 1)})).kept()
-    assert any(Role.DEVICE_OUTPUT in segment.outputs.values() for segment in kept)
+    assert any(buffer.role is Role.DEVICE_OUTPUT for x in kept for buffer in x.plan.buffers)
 
 
 def test_a_slice_at_the_iteration_number_needs_no_plan_of_its_own():
@@ -231,7 +231,7 @@ def test_if_on_a_shape_is_inlined():
             y = Add (chosen, x)
         }""")
     session = compare(model, *({"x": floats(n)} for n in (4, 5, 6, 4)))
-    assert [len(item.blueprint.kernels) for item in segments(session).kept()] == [1, 1]
+    assert [len(item.plan.dispatches) for item in segments(session).kept()] == [1, 1]
 
 
 def test_nested_bodies_use_the_values_around_them():

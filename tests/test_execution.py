@@ -168,7 +168,7 @@ def test_a_call_that_overflows_half_precision_is_redone_once():
     large = {"x": floats(8, 32) * 1000}
     for _ in range(2):
         assert_same(session.run(None, large), compare(model).run(None, large), "fp16")
-        assert segments(session).options.wide
+        assert segments(session).compiler.repairs.options.wide
         assert segments(session).planned <= 3
 
 
@@ -184,9 +184,9 @@ def test_weights_that_only_a_new_plan_cannot_halve_leave_the_other_plans_alone()
     )
     session, x = onnx2gpu.Session(model, precision="fp16"), floats(2, 1, 9, 9)
     (before,) = session.run(None, {"x": x})
-    assert not segments(session).options.wide
+    assert not segments(session).compiler.repairs.options.wide
     session.run(None, {"x": x * np.nan})
-    assert segments(session).options.wide
+    assert segments(session).compiler.repairs.options.wide
     assert session.run(None, {"x": x})[0].tobytes() == before.tobytes()
 
 
@@ -196,7 +196,7 @@ def test_all_weights_that_do_not_fit_in_half_are_found_at_once(caplog):
     model = parse(f"main (float[8, 32] v0) => (float[8, 32] v8) {{ {layers} }}", **weights)
     with caplog.at_level("INFO", "onnx2gpu"):
         session = compare(model, {"v0": floats(8, 32)}, precision="fp16")
-    assert len(segments(session).options.wide) == 8
+    assert len(segments(session).compiler.repairs.options.wide) == 8
     assert caplog.text.count("too narrow") == 1
 
 

@@ -13,8 +13,8 @@ from onnx2gpu.graph.movement import concat, pad
 from onnx2gpu.graph.tensor import Constant, constant
 from onnx2gpu.limits import MAX_FOLDED_BYTES
 from tests.oracle import case, check_refused, const, node, normal, table
+from tests.planning import DEVICES, compiled
 from tests.processes import python
-from tests.test_planner import DEVICES, unchecked_plan
 
 TRILLION = 10**12
 TOO_LARGE = {
@@ -90,7 +90,7 @@ def test_reading_and_planning_grow_linearly(name, count):
         weight = numpy_helper.from_array(np.eye(8, dtype=np.float32), "w")
         graph = helper.make_graph(LONG_GRAPHS[name](count), name, [first], [last], [weight])
         with cProfile.Profile() as profile:
-            unchecked_plan(helper.make_model(graph), DEVICES["large-fp16"])
+            compiled(helper.make_model(graph), DEVICES["large-fp16"])
         return pstats.Stats(profile).total_calls
 
     calls(10)  # for the imports and the templates

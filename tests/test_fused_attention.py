@@ -6,8 +6,8 @@ import onnxruntime
 import pytest
 
 import onnx2gpu
-from onnx2gpu.planner.job import Job
 from onnx2gpu_runtime.devices.device import open_device
+from tests.planning import pick_tiles
 
 MODEL = """
 <ir_version: 10, opset_import: ["": 17]>
@@ -53,8 +53,7 @@ def assert_close(session, oracle, feed):
 
 @pytest.mark.parametrize(("width", "value_width", "rank"), [(64, 64, 0), (15, 20, 3), (80, 8, -1)])
 def test_it_is_one_kernel_for_any_lengths(monkeypatch, width, value_width, rank):
-    choose = Job.choose
-    monkeypatch.setattr(Job, "choose", lambda job, key, all_: choose(job, key, [all_[rank]]))
+    pick_tiles(monkeypatch, lambda _, candidates: candidates[rank])
     session, oracle = sessions(width, value_width)
     for shape in [(2, 19, 150), (2, 45, 67), (3, 200, 9)]:
         feed = inputs(width, value_width, *shape)

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from onnx2gpu.planner.job import Job
-from onnx2gpu.planner.kernels import patch_costs, prologue
+from onnx2gpu.planner.costs import patch as patch_costs
+from onnx2gpu.planner.rules import small_sums
 from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import Example, case, check, configurations, const, node, normal, table, uniform
+from tests.planning import pick_tiles
 from tests.text_models import segments
 
 
@@ -93,9 +94,9 @@ def test_a_convolution_and_its_window_are_one_kernel(row, precision):
 @pytest.mark.parametrize("rank", [0, 7, -1])
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_the_patches_of_a_gpu(monkeypatch, precision, rank):
-    device, choose = open_device(), Job.choose
+    device = open_device()
     monkeypatch.setattr(device, "capabilities", replace(device.capabilities, software=False))
-    monkeypatch.setattr(Job, "choose", lambda job, key, all_: choose(job, key, [all_[rank]]))
+    pick_tiles(monkeypatch, lambda _, candidates: candidates[rank])
     check(depthwise(expanded(1, 24, 15, 16), 20), precision=precision)
 
 
@@ -134,7 +135,7 @@ def test_overflow_is_found_unless_a_clip_rules_it_out(high, precise):
     large = node("Conv", x, const(np.full((8, 8, 1, 1), 40, np.float32)))
     clipped = depthwise(node("Relu", large), 8)
     session = check(conv(node("Clip", clipped, -high, high), 8, 8), precision="fp16")
-    assert bool(segments(session).options.wide) == precise
+    assert bool(segments(session).compiler.repairs.options.wide) == precise
 
 
 def test_nan_stays_within_its_windows():
@@ -173,7 +174,7 @@ def test_a_slice_of_whole_rows_is_no_small_sum(axis):
 
 def test_a_long_chain_of_sums_is_cut():
     x, weights = normal(1, 8), const(normal(8, 8, scale=0.3))
-    for _ in range(2 * (prologue.MAX_LEVELS + 1)):
+    for _ in range(2 * (small_sums.MAX_LEVELS + 1)):
         x = node("Sigmoid", node("MatMul", x, weights))
     row = case(x)
     assert families(row.check(), row) == ["reduce"] * 2

@@ -16,7 +16,8 @@ FILES = {
 PLAIN_DATA = [f"onnx2gpu_runtime.{name}" for name in ("capabilities", "errors", "plan")]
 RUNTIME_BASE = [*PLAIN_DATA, "onnx2gpu_runtime.cache", "onnx2gpu_runtime.threads"]
 BOTTOM = [*PLAIN_DATA, "onnx2gpu_runtime.threads", "onnx2gpu.files", "onnx2gpu.limits"]
-MIDDLE = ["onnx2gpu.graph", "onnx2gpu.importer", "onnx2gpu.model", "onnx2gpu.planner"]
+PLANNER = [*BOTTOM, "onnx2gpu.graph", "onnx2gpu.targets", "onnx2gpu.planner"]
+COMPILER = [*PLANNER, "onnx2gpu.codegen", "onnx2gpu.compiler"]
 MAY_IMPORT = {
     "onnx2gpu_runtime": [],
     "onnx2gpu_runtime.vulkan": RUNTIME_BASE,
@@ -31,8 +32,11 @@ MAY_IMPORT = {
     "onnx2gpu.model": BOTTOM,
     "onnx2gpu.graph": BOTTOM,
     "onnx2gpu.importer": [*BOTTOM, "onnx2gpu.graph", "onnx2gpu.model"],
-    "onnx2gpu.planner": [*BOTTOM, "onnx2gpu.graph", "onnx2gpu_runtime.cache"],
-    "onnx2gpu.execution": [*BOTTOM, *MIDDLE, "onnx2gpu_runtime"],
+    "onnx2gpu.targets": BOTTOM,
+    "onnx2gpu.planner": PLANNER,
+    "onnx2gpu.codegen": [*PLANNER, "onnx2gpu_runtime.cache"],
+    "onnx2gpu.compiler": COMPILER,
+    "onnx2gpu.execution": [*COMPILER, "onnx2gpu.importer", "onnx2gpu.model", "onnx2gpu_runtime"],
 }
 LIBRARY_USERS = {
     "onnx": [
@@ -40,7 +44,7 @@ LIBRARY_USERS = {
         *("onnx2gpu.conversion", "onnx2gpu.provider"),
     ],
     "ctypes": ["onnx2gpu_runtime", "onnx2gpu.provider.callbacks"],
-    "jinja2": ["onnx2gpu.planner.glsl"],
+    "jinja2": ["onnx2gpu.codegen"],
 }
 
 

@@ -14,10 +14,10 @@ from onnx2gpu_runtime.running import pacing
 from onnx2gpu_runtime.vulkan import commands
 from onnx2gpu_runtime.vulkan.vk import lib
 from tests.layer import LENT_ROWS, check_call, expected, feed, open_layer
-from tests.oracle import check, configurations, const, node, normal
+from tests.oracle import Example, check, configurations, const, node, normal
 from tests.processes import python
 from tests.runtime import plans
-from tests.text_models import compare, floats, parse, segments
+from tests.text_models import compare, floats, kernels_for, parse, segments
 
 LOCAL = lib.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 VISIBLE = lib.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT
@@ -127,8 +127,8 @@ def test_workgroups_share_a_long_product(precision, monkeypatch):
     monkeypatch.setattr(device, "capabilities", replace(device.capabilities, multiprocessors=132))
     product = node("MatMul", normal("n", 2048, scale=0.02), const(normal(2048, 24)))
     session = check(product, sizes=[{"n": 9}, {"n": 12}, {"n": 9}], precision=precision)
-    kernels = [kernel for kept in segments(session).kept() for kernel in kept.blueprint.kernels]
-    splits = [kernel.choice.taken.splits for kernel in kernels if kernel.family == "matmul"]
+    kernels = kernels_for(session, Example(product).feeds({"n": 9}))
+    splits = [kernel.tile.splits for kernel in kernels if kernel.family == "matmul"]
     assert (max(splits) > 1) == device.capabilities.memory_model
 
 
@@ -138,7 +138,7 @@ def test_without_access_qualifiers(monkeypatch):
     monkeypatch.setattr(device, "capabilities", limited)
     check_call(session := open_layer())
     (segment,) = segments(session).kept()
-    for kernel in segment.blueprint.kernels:
+    for kernel in segment.plan.dispatches:
         assert "readonly" not in kernel.shader.source and "writeonly" not in kernel.shader.source
 
 

@@ -1,72 +1,26 @@
 """What plans look like, for a large GPU and for the least device. None of this needs a driver."""
 
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 
-import numpy as np
 import pytest
 
 from models import zoo_graphs
-from onnx2gpu.conversion import load_model
-from onnx2gpu.graph.tensor import Input
-from onnx2gpu.importer.constants import initializer_tensor
-from onnx2gpu.importer.tracer import Tracer
-from onnx2gpu.planner.arena import MAX_CROWD
-from onnx2gpu.planner.blueprint import Blueprint
-from onnx2gpu.planner.options import Options
-from onnx2gpu_runtime.capabilities import Capabilities, FragmentLayout, MatrixUnit
-from onnx2gpu_runtime.plan import Role
-from tests.oracle import Example, const, node, normal
+from onnx2gpu.codegen.kernels import WRITERS
+from onnx2gpu.planner.memory import MAX_CROWD
+from tests.oracle import const, node, normal
 from tests.plan_checker import check_plan, live_buffers, peak_live_bytes, stages
-
-LAYOUT = FragmentLayout(
-    thread_bits=((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)),
-    elements=((0, 0), (0, 1), (0, 8), (0, 9), (8, 0), (8, 1), (8, 8), (8, 9)),
-)
-LARGE = Capabilities(
-    multiprocessors=132,
-    subgroup_size=32,
-    matrix=MatrixUnit(16, 16, 16, bfloat16=True, layouts=(LAYOUT, LAYOUT)),
-    float16=True,
-    float64=True,
-    int64=True,
-    memory_model=True,
-    max_threads=1024,
-    max_groups=2**31 - 1,
-    max_bindings=1000,
-    max_binding_bytes=2**31,
-    shared_bytes=49_152,
-    alignment=128,
-)
-DEVICES = {
-    "large-fp16": Options(LARGE, half=True),
-    "large-fp32": Options(LARGE),
-    "least": Options(Capabilities()),
-}
-
-
-def unchecked_plan(proto, options):
-    """The plan and extents of a model whose shapes are fixed."""
-    model = load_model(proto)
-    inputs = {port.name: Input(port.shape, port.dtype) for port in model.inputs}
-    weight = cache(lambda name: initializer_tensor(name, model.initializers[name]))
-    tracer = Tracer(lambda name: inputs[name] if name in inputs else weight(name))
-    for item in model.body.nodes:
-        tracer.trace(item)
-    blueprint = Blueprint({tracer[name]: Role.OUTPUT for name in model.body.outputs}, options)
-    return blueprint.plan, blueprint.extents(blueprint.sizes)
+from tests.planning import DEVICES, LARGE, compiled, model_of
 
 
 def planned(proto, options):
-    plan, extents = unchecked_plan(proto, options)
-    check_plan(plan, extents, options.capabilities)
-    return plan, extents
+    compilation, extents = compiled(proto, options)
+    check_plan(compilation.executable.plan, extents, options.capabilities)
+    return compilation.executable.plan, extents
 
 
 def plan_of(*results, device="large-fp16"):
-    example = Example(*results)
-    example.declare_outputs([np.float32(0)] * len(results))
-    return planned(example.model, DEVICES[device])
+    return planned(model_of(*results), DEVICES[device])
 
 
 @lru_cache(maxsize=1)
@@ -86,10 +40,24 @@ def test_memory_is_near_the_peak_of_what_is_live(name, device):
 
 
 @pytest.mark.parametrize("device", ["large-fp16", "large-fp32"])
-@pytest.mark.parametrize(("name", "most"), [("mobilenet_v2", 58), ("resnet50", 60)])
-def test_dispatches_of_a_network(name, most, device):
+@pytest.mark.parametrize(("name", "most"), [("mobilenet_v2", 44), ("resnet50", 56)])
+def test_dispatches_of_a_network(name, most, device, monkeypatch):
     plan, _ = planned(network(name), DEVICES[device])
     assert len(plan.dispatches) <= most
+    if name == "mobilenet_v2":
+        monkeypatch.setattr("onnx2gpu.planner.rules.RULES", [])
+        assert len(planned(network(name), DEVICES[device])[0].dispatches) > most
+
+
+def test_equal_layers_are_written_once(monkeypatch):
+    written, write = [], WRITERS["matmul"]
+    monkeypatch.setitem(WRITERS, "matmul", lambda spec: written.append(spec) or write(spec))
+    x = normal(1, 16, 8, 8)
+    for _ in range(9):
+        x = conv(x)
+    plan, _ = plan_of(x)
+    assert (len(plan.dispatches), len(written)) == (9, 3)
+    assert len({buffer.weight.key for buffer in plan.buffers if buffer.weight}) == 2 * 9
 
 
 @pytest.mark.parametrize("device", DEVICES)

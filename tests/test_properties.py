@@ -16,13 +16,15 @@ from hypothesis import seed as with_seed
 from hypothesis import strategies as st
 
 import onnx2gpu
-from onnx2gpu.execution import signature
+from onnx2gpu.execution import arguments
 from onnx2gpu.graph import convolution, cumulation
-from onnx2gpu.planner import conversions, engines, fusion, packing
-from onnx2gpu.planner.job import Job
-from onnx2gpu.planner.kernels import patch_costs
+from onnx2gpu.planner import layout, storage
+from onnx2gpu.planner.costs import patch as patch_costs
+from onnx2gpu.planner.fusion import epilogues, rereads
+from onnx2gpu.planner.mma import fragments
 from onnx2gpu_runtime.devices.device import open_device
 from tests.plan_checker import check_every_plan
+from tests.planning import pick_tiles
 from tests.random_graphs import RUNS
 from tests.random_operators import random_graph
 
@@ -44,21 +46,21 @@ LIMITS = {
 }
 THRESHOLDS = {
     "as if large": [
-        (conversions, "WORTH_A_DISPATCH", 0),
-        (conversions, "_MIN_REREADS", 0),
-        (fusion, "WORTH_A_DISPATCH", 0),
-        (fusion, "OPERATIONS_WORTH_A_DISPATCH", 0),
-        (engines, "MIN_PRODUCTS_IN_PARTS", 0),
+        (layout, "WORTH_A_DISPATCH", 0),
+        (layout, "_MIN_REREADS", 0),
+        (rereads, "WORTH_A_DISPATCH", 0),
+        (rereads, "OPERATIONS_WORTH_A_DISPATCH", 0),
+        (fragments, "MIN_PRODUCTS_IN_PARTS", 0),
     ],
     "every patch": [(patch_costs, "WORTHWHILE", math.inf)],
-    "short blocks": [(packing, "CHANNEL_BLOCK", 8), (convolution, "CHANNEL_BLOCK", 8)],
+    "short blocks": [(storage, "CHANNEL_BLOCK", 8), (convolution, "CHANNEL_BLOCK", 8)],
     "as if long": [
-        (fusion, "SHORT_ROW", 2),
-        (fusion, "SHORT_LAST_AXIS", 2),
+        (epilogues, "SHORT_ROW", 2),
+        (epilogues, "SHORT_LAST_AXIS", 2),
         (cumulation, "CHUNK", 4),
         (cumulation, "LONG", 4),
     ],
-    "one plan for all sizes": [(signature, "VOLUME_STEP", 2**60)],  # as far as guards allow
+    "one plan for all sizes": [(arguments, "VOLUME_STEP", 2**60)],  # as far as guards allow
 }
 """These send small tensors down the paths that large ones take."""
 CHANCES = dict.fromkeys(LIMITS, 0.15) | {
@@ -105,16 +107,15 @@ def configure(patch, graph, random):
     for name in drawn & THRESHOLDS.keys():
         for module, threshold, value in THRESHOLDS[name]:
             patch.setattr(module, threshold, value)
-    choose = Job.choose
 
-    def choose_any(job, problem, candidates):
+    def choose_any(problem, candidates):
         split = [option for option in candidates if getattr(option, "splits", 1) > 1]
         taken = random.choice(random.choice([candidates, split or candidates]))
         drawn.add(type(taken).__name__ + " split" * (taken in split))
-        return choose(job, problem, [taken])
+        return taken
 
     if "any candidate" in drawn:
-        patch.setattr(Job, "choose", choose_any)
+        pick_tiles(patch, choose_any)
     return drawn
 
 

@@ -5,7 +5,7 @@ import operator
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from onnx2gpu.graph.formulas import compile_formulas
+from onnx2gpu.graph.formulas import FormulaTable
 from onnx2gpu.graph.movement import flatten_position, unflatten_position
 from onnx2gpu.graph.sizes import (
     Call,
@@ -18,8 +18,8 @@ from onnx2gpu.graph.sizes import (
     smaller,
     terms_of,
 )
-from onnx2gpu.planner.packing import Layout, Storage
 from onnx2gpu.planner.positions import LANE, conditions
+from onnx2gpu.planner.storage import Layout, Storage
 from onnx2gpu_runtime.plan import Role
 
 seeded = settings(
@@ -36,6 +36,13 @@ DIVISIONS = operator.floordiv, operator.mod
 ARITHMETIC = (operator.add, operator.add, operator.sub, operator.mul, *DIVISIONS, smaller, larger)
 COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
 SYMBOLS = 3
+
+
+def compile_formulas(scope, sizes):
+    table = FormulaTable()
+    places = list(map(table.add, sizes))
+    evaluate = table.formulas(scope).compiled()
+    return lambda symbols: (results := evaluate(symbols)) and [results[place] for place in places]
 
 
 def evaluate(size, values):

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from onnx2gpu.planner.job import Job
-from onnx2gpu.planner.kernels.tiles import tiles
 from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import check, const, node, normal
+from tests.planning import pick_tiles
 
 WANTED = {
     "waits": lambda tile: tile.buffers < 1 and tile.fragments == (2, 2, 3),
@@ -18,14 +17,13 @@ WANTED = {
 
 @pytest.mark.parametrize("wanted", WANTED.values(), ids=WANTED)
 def test_convolutions_over_blocks_of_channels(monkeypatch, wanted):
-    device, choose = open_device(), Job.choose
+    device = open_device()
     monkeypatch.setattr(device, "capabilities", replace(device.capabilities, software=False))
 
-    def first_wanted(job, problem, candidates):
+    def first_wanted(problem, candidates):
         """FMAs, on a device without matrices, always prefetch."""
-        options = [*filter(wanted, tiles(problem.engine, job.capabilities)), *candidates]
-        return choose(job, problem, options[:1])
+        return next(filter(wanted, problem.engine.tiles(device.capabilities)), candidates[0])
 
-    monkeypatch.setattr(Job, "choose", first_wanted)
+    pick_tiles(monkeypatch, first_wanted)
     y = node("Conv", normal(1, 3, 9, 11), const(normal(64, 3, 5, 7, scale=0.1)), pads=[2] * 4)
     check(node("Conv", y, const(normal(20, 64, 3, 3, scale=0.05)), pads=[1] * 4), precision="fp16")

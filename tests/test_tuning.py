@@ -5,7 +5,7 @@ import pytest
 import onnx2gpu
 from onnx2gpu.execution.tuning import Tuner
 from tests.oracle import assert_close
-from tests.text_models import floats, parse, segments
+from tests.text_models import floats, kernels_for, parse
 
 WEIGHTS, X = floats(48, 64), floats(40, 48)
 MODEL = parse("main (float[40, 48] x) => (float[40, 64] y) { y = MatMul (x, w) }", w=WEIGHTS)
@@ -30,9 +30,8 @@ def timed(monkeypatch, tmp_path):
 def taken(tune):
     session = onnx2gpu.Session(MODEL, tune=tune)
     assert_close(session.run(None, {"x": X})[0], X @ WEIGHTS)
-    (segment,) = segments(session).kept()
-    (choice,) = (kernel.choice for kernel in segment.blueprint.kernels if kernel.choice)
-    return choice.taken
+    (kernel,) = kernels_for(session, {"x": X})
+    return kernel.tile
 
 
 def test_the_winner_is_stored_for_tuned_sessions_alone(timed):

@@ -45,3 +45,11 @@ def compare(model, *feeds, precision=None):
 def segments(session):
     """The session's cache of plans and weights."""
     return session._executor.segments
+
+
+def kernels_for(session, feed):
+    """The kernel specifications of a call, from a new session with the same settings."""
+    fresh, compilations = session.with_device(None), []
+    segments(fresh).compiler.observer = compilations.append
+    fresh.run(None, feed)
+    return [kernel for compilation in compilations for kernel in compilation.kernels]

@@ -13,7 +13,7 @@ from onnx2gpu.cli.text import amount_text, names_text, shape_text
 from onnx2gpu.conversion import load_model
 from onnx2gpu.model import Body, Model, Node, Precision
 from onnx2gpu.session import Session, described
-from onnx2gpu_runtime.errors import DeviceError
+from onnx2gpu_runtime.errors import DeviceError, InputError
 
 _SHOWN_NODES = 8
 
@@ -23,10 +23,13 @@ def info(
     inputs: Sequence[str],
     shapes: Mapping[str, Sequence[int]],
     plan: bool,
+    dump: Path | None,
     device: int | None,
     precision: Precision | None,
     as_json: bool,
 ) -> None:
+    if dump and not plan:
+        raise InputError("--dump writes the plan, so it cannot go with --no-plan")
     with progress(f"Reading {model}"):
         loaded = load_model(model)
     report = _model_report(loaded)
@@ -36,9 +39,12 @@ def info(
         try:
             with progress(f"Planning {model}"):
                 session = Session(loaded, device, precision)
-                report["plan"] = _plan_report(session, sample_feed(loaded.inputs, inputs, shapes))
+                feed = sample_feed(loaded.inputs, inputs, shapes)
+                if dump:
+                    session.dump(feed, dump)
+                report["plan"] = _plan_report(session, feed)
         except DeviceError as error:
-            if device is not None:
+            if device is not None or dump:
                 raise
             report["no_plan"] = str(error)
     if as_json:

@@ -12,7 +12,7 @@ from onnx2gpu.cli.arrays import SUFFIXES, Source, suffix_of
 from onnx2gpu.cli.output import print_json, print_line, print_table, progress
 from onnx2gpu.cli.text import shape_text
 from onnx2gpu.conversion import load_model_and_files
-from onnx2gpu.files import refuse_overwriting
+from onnx2gpu.files import make_folder, refuse_overwriting
 from onnx2gpu.model import Model, Precision
 from onnx2gpu.session import Session
 from onnx2gpu_runtime.errors import InputError
@@ -112,10 +112,7 @@ def _folder_jobs(
         refuse_overwriting(output, folder.path)
         if suffix_of(output) in SUFFIXES:
             raise InputError("a folder of inputs needs a folder as its --output")
-        try:
-            output.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot make the folder {str(output)!r}: {error.strerror}") from error
+        make_folder(output)
     return list(jobs.values())
 
 

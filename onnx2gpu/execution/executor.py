@@ -28,7 +28,7 @@ class Executor:
         overridden: frozenset[str],
         launcher: Launcher | None,
     ) -> list[Value]:
-        """Run the model's body or a `SegmentCache.selection` of it.
+        """Run the model's body or a `Bodies.selection` of it.
 
         `overridden` names the initializers in `feed`.
         """

@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from onnx2gpu.execution.segment import Segment
 from onnx2gpu.execution.values import Data
 from onnx2gpu.files import StrPath, atomic_write
-from onnx2gpu.graph.sizes import hint
-from onnx2gpu.planner.packing import Storage
 from onnx2gpu_runtime.plan import Extents, Role
 
 if TYPE_CHECKING:
+    from onnx2gpu.execution.variant import Variant
     from onnx2gpu_runtime.running.workspace import Workspace
 
 _ACTIVATIONS = (Role.INPUT, Role.OUTPUT, Role.DEVICE_OUTPUT, Role.SCRATCH)
@@ -36,7 +34,7 @@ class Dispatch:
     nbytes: int
     """The size of all the buffers that it uses."""
     operations: int
-    """Multiplications and additions of products and windows, at the shape it was planned for."""
+    """Multiplications and additions of products and windows."""
     seconds: float
     """Its median time on the device when nothing overlaps it, or 0 if it was not timed."""
 
@@ -61,44 +59,35 @@ class Profiler:
         self.profile, self._repeats = Profile(), repeats
 
     def __call__(
-        self, workspace: "Workspace", segment: Segment, extents: Extents, inputs: Sequence[Data]
+        self, workspace: "Workspace", variant: "Variant", extents: Extents, inputs: Sequence[Data]
     ) -> Sequence[Data]:
+        program, profile = variant.program, self.profile
+        assert program
         # First, so that a run which reports and is done again does not count.
-        outputs = workspace.run(segment.program, extents, inputs)
-        blueprint, profile = segment.blueprint, self.profile
+        outputs = workspace.run(program, extents, inputs)
+        plan, layouts = program.plan, variant.segment.executable.layouts
         if self._repeats:
-            times = workspace.profile(segment.program, extents, inputs, self._repeats)
+            times = workspace.profile(program, extents, inputs, self._repeats)
         else:
-            times = [0.0] * len(blueprint.kernels)
-        nbytes = dict(zip(blueprint.storages, extents.nbytes, strict=True))
-        for kernel, seconds in zip(blueprint.kernels, times, strict=True):
-            used = [access for access in kernel.accesses if not access.shared]
-            dispatch = Dispatch(
-                kernel.family,
-                kernel.nodes,
-                _packings([access.storage for access in used if access.reads]),
-                _packings([access.storage for access in used if access.writes]),
-                sum(nbytes[access.storage] for access in kernel.accesses),
-                hint(kernel.operations),
+            times = [0.0] * len(plan.dispatches)
+        for number, (dispatch, seconds) in enumerate(zip(plan.dispatches, times, strict=True)):
+            used = [x for x in dispatch.bindings if plan.buffers[x.buffer].role in _ACTIVATIONS]
+            # What is both read and written is the dispatch's own work space.
+            reads = {layouts[x.buffer] for x in used if not x.writes}
+            writes = {layouts[x.buffer] for x in used if not x.reads}
+            described = Dispatch(
+                dispatch.kernel,
+                dispatch.nodes,
+                tuple(sorted(reads)),
+                tuple(sorted(writes)),
+                sum(extents.nbytes[x.buffer] for x in dispatch.bindings if not x.part),
+                extents.operations.get(number, 0),
                 seconds,
             )
-            profile.dispatches.append(dispatch)
-        profile.submissions += len(segment.program.pacer.schedule(extents).submissions)
+            profile.dispatches.append(described)
+        profile.submissions += len(program.pacer.schedule(extents).submissions)
         profile.scratch_bytes = max(profile.scratch_bytes, extents.arena_bytes)
         return outputs
-
-
-def _packings(storages: Sequence[Storage]) -> tuple[str, ...]:
-    return tuple(sorted({_packing(x) for x in storages if x.role in _ACTIVATIONS}))
-
-
-def _packing(storage: Storage) -> str:
-    layout, rank = storage.layout, len(storage.shape)
-    axis = layout.axis % rank if rank else -1
-    if axis == rank - 1:
-        return "plain"
-    name = "channels-last" if axis == 1 else f"axis {axis} last"
-    return name if layout.lanes == 1 else f"{name} x{layout.lanes}"
 
 
 class Timeline:

@@ -17,7 +17,7 @@ from onnx2gpu_runtime.plan import Array, Extents
 
 if TYPE_CHECKING:
     from onnx2gpu.execution.executor import Executor
-    from onnx2gpu.execution.segment import Segment
+    from onnx2gpu.execution.variant import Variant
     from onnx2gpu_runtime.running.workspace import Workspace
 
 
@@ -44,7 +44,7 @@ def request(
     on_the_host = frozenset(values[name] for name in names if name not in kept)
     outputs = tuple(values[name] for name in names)
     four_bit = {p.name: p.dtype for p in model.outputs if is_four_bit(p.dtype) and not p.containers}
-    return Request(names, kept, executor.segments.selection(outputs, on_the_host), four_bit)
+    return Request(names, kept, executor.segments.bodies.selection(outputs, on_the_host), four_bit)
 
 
 def owned(executor: "Executor", value: Value, seen: set[int]) -> Any:
@@ -93,17 +93,17 @@ class Targets:
         self._values = dict(zip(asked.names, asked.body.outputs, strict=True))
 
     def __call__(
-        self, workspace: "Workspace", segment: "Segment", extents: Extents, inputs: Sequence[Data]
+        self, workspace: "Workspace", variant: "Variant", extents: Extents, inputs: Sequence[Data]
     ) -> Sequence[Data]:
-        shapes = dict(zip(segment.outputs, extents.output_shapes, strict=True))
-        targets: dict[Tensor, Array] = {}
+        plan = variant.plan
+        into: list[Array | None] = [None] * len(plan.outputs)
         for name, array in self.arrays.items():
-            result = segment.trace.results.get(self._values[name])
-            if isinstance(result, Tensor) and result in shapes:
-                self._check(name, shapes[result], result.dtype)
-                targets[result] = array
-        into = [targets.get(result) for result in segment.outputs]
-        return workspace.run(segment.program, extents, inputs, into)
+            if (number := variant.output_number(self._values[name])) is not None:
+                dtype = plan.buffers[plan.outputs[number]].dtype
+                self._check(name, extents.output_shapes[number], dtype)
+                into[number] = array
+        assert variant.program
+        return workspace.run(variant.program, extents, inputs, into)
 
     def filled(self, executor: "Executor", name: str, value: Value) -> Array:
         """The caller's array, after copying in a result that no dispatch wrote there."""

@@ -9,10 +9,11 @@ import numpy as np
 
 from onnx2gpu.execution import control
 from onnx2gpu.execution.blame import IndexOutOfRange
-from onnx2gpu.execution.segment import Segment
-from onnx2gpu.execution.segment_cache import TO_HOST, SegmentCache
+from onnx2gpu.execution.bodies import TO_HOST
+from onnx2gpu.execution.segment_cache import SegmentCache
 from onnx2gpu.execution.signature import on_host
 from onnx2gpu.execution.values import Data, Value
+from onnx2gpu.execution.variant import Variant
 from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Tensor
 from onnx2gpu.importer.tracer import CALL_COUNTER, bind_outputs, blaming, keywords, operator_of
 from onnx2gpu.limits import MAX_ELEMENTS, check_limit
@@ -22,7 +23,7 @@ from onnx2gpu_runtime.memory.arrays import DeviceArray, join
 from onnx2gpu_runtime.plan import Array, Extents, Reported, Status
 from onnx2gpu_runtime.running.workspace import Workspace
 
-Launcher: TypeAlias = Callable[[Workspace, Segment, Extents, Sequence[Data]], Sequence[Data]]
+Launcher: TypeAlias = Callable[[Workspace, Variant, Extents, Sequence[Data]], Sequence[Data]]
 """Runs a segment's program on its inputs, for a call that wants more than new outputs."""
 
 _NOTHING: frozenset[str] = frozenset()
@@ -47,39 +48,42 @@ class Runner:
         start, read_back, finite = 0, _NOTHING, True
         values[CALL_COUNTER] = _NO_CALLS
         while start < count:
-            place = body, start, self.overridden, read_back, finite
-            segment, numbers, arguments = segments.prepare(place, values, self.workspace)
+            site = body, start, self.overridden, read_back, finite
+            variant, (extents, numbers), arguments = segments.prepare(site, values, self.workspace)
+            segment = variant.segment
             outputs: Sequence[Data] = ()
-            if segment.outputs:
-                if segment.counter_place is not None:
+            if program := variant.program:
+                if variant.counter_place is not None:
                     call = next(segments.calls), secrets.randbits(32)
-                    arguments[segment.counter_place] = np.array(call, np.uint32)
+                    arguments[variant.counter_place] = np.array(call, np.uint32)
                 inputs = [arguments[index] for index in segment.input_places]
                 try:
                     if self.launcher:
-                        outputs = self.launcher(self.workspace, segment, numbers.extents, inputs)
+                        outputs = self.launcher(self.workspace, variant, extents, inputs)
                     else:
-                        outputs = self.workspace.run(segment.program, numbers.extents, inputs)
+                        outputs = self.workspace.run(program, extents, inputs)
                 except Reported as reported:
                     # For this run alone, so that one NaN does not slow the calls after it.
-                    finite = self._react(segment, reported) and finite
+                    finite = self._react(variant, reported) and finite
                     continue
-            for name, recipe in segment.recipes:
-                values[name] = recipe(arguments, outputs, numbers.results)
-            trace = segment.trace
-            start, read_back, finite = trace.end, trace.read_back, True
-            if trace.hands_over:
+            for name, source in segment.results:
+                values[name] = source(arguments, outputs, numbers)
+            start, read_back, finite = segment.end, segment.read_back, True
+            if segment.hands_over:
                 values.update(self._run_on_host(body.nodes[start], values))
                 start, read_back = start + 1, _NOTHING
             if start < count:
                 self._drop_dead(values, body, start, read_back)
         return [
-            values[name] if name in values else segments.constant(name) for name in body.outputs
+            values[name] if name in values else segments.bodies.constant(name)
+            for name in body.outputs
         ]
 
     def function(self, body: Body) -> Callable[[Sequence[Value]], list[Value]]:
         around = self._around
-        used = {name: around[name] for name in self._segments.last_uses(body) if name in around}
+        used = {
+            name: around[name] for name in self._segments.bodies.last_uses(body) if name in around
+        }
         # Uploaded now, or else every iteration would copy them.
         used |= {name: self.data(x) for name, x in used.items() if isinstance(x, np.ndarray)}
 
@@ -124,18 +128,18 @@ class Runner:
     def _drop_dead(
         self, values: dict[str, Value], body: Body, start: int, read_back: frozenset[str]
     ) -> None:
-        last_uses = self._segments.last_uses(body)
+        last_uses = self._segments.bodies.last_uses(body)
         for name in values.keys() - read_back - {CALL_COUNTER}:
             if last_uses.get(name, -1) < start:
                 del values[name]
 
-    def _react(self, segment: Segment, reported: Reported) -> bool:
+    def _react(self, variant: Variant, reported: Reported) -> bool:
         """Return whether the next try may still assume finite inputs.
 
         The first report counts, as later ones may follow from it.
         """
         first = min(reported.reports)
-        words, nodes = reported.reports[first], segment.blueprint.kernels[first].nodes
+        words, nodes = reported.reports[first], variant.plan.dispatches[first].nodes
         if words[Status.CUT_SHORT]:
             raise UnsupportedError(
                 f"node {' or '.join(map(repr, nodes))} needs longer loops than this driver runs"
@@ -144,11 +148,11 @@ class Runner:
             return False
         if not words[Status.OVERFLOW]:
             raise IndexOutOfRange(words[Status.INDEX], words[Status.LIMIT], nodes) from None
-        self._segments.widen(nodes, segment.options)
+        self._segments.repair(variant, nodes)
         return True
 
     def _run_on_host(self, node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
-        constant = self._segments.constant
+        constant = self._segments.bodies.constant
         inputs = [values[k] if k in values else constant(k) if k else None for k in node.inputs]
         outer, self._around = self._around, values
         try:

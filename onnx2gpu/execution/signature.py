@@ -1,86 +1,27 @@
-"""A segment's arguments: what it assumed of them, and how they become its symbols."""
+"""What a segment assumed of its arguments, and how they give its symbols their values."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from onnx2gpu.execution.fixed import key_of
 from onnx2gpu.execution.values import Data, SharedList, Value
 from onnx2gpu.graph.dtypes import is_float
-from onnx2gpu.graph.host import KnownInput
-from onnx2gpu.graph.sizes import Scope, Size, hint, product, require
-from onnx2gpu.graph.tensor import Constant, Input, Tensor, constant
-from onnx2gpu.importer.tracer import Opaque, Traced
 from onnx2gpu_runtime.memory.arrays import DeviceArray
 from onnx2gpu_runtime.plan import Array
 
 ARRAYS = np.ndarray, DeviceArray
 
-MAX_PINNED = 8
-"""The most elements to pin by choice, and to give to kernels as push constants."""
-VOLUME_STEP = 4
-"""Tiles are chosen for the first shape, and kept while the input is within this factor."""
 
-
-@dataclass
-class Habits:
-    """What is known of how values change between calls. Guards make up for any mistake."""
-
-    open_axes: dict[str, dict[int, object] | None] = field(default_factory=dict)
-    """For a value, its axes that change, or None if all may. Equal labels hint at equal lengths."""
-    first_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-
-    def note(self, name: str, axes: Mapping[int, object]) -> None:
-        if (known := self.open_axes.setdefault(name, {})) is not None:
-            known.update(axes)
-
-    def label(self, name: str, shape: tuple[int, ...], axis: int) -> object | None:
-        """None for an axis that is taken to be fixed, until it is seen to change."""
-        axes = self.open_axes.setdefault(name, {})
-        first = self.first_shapes.setdefault(name, shape)
-        if axes is None or len(first) != len(shape):
-            return name, axis
-        if first[axis] != shape[axis]:
-            axes.setdefault(axis, (name, axis))
-        return axes.get(axis)
-
-
+@dataclass(frozen=True)
 class Signature:
-    """Turns values into tensors as a trace asks for them."""
-
-    def __init__(self, values: Mapping[str, Value], habits: Habits, pinned: frozenset[str]) -> None:
-        self.scope = Scope()
-        self.names: list[str] = []
-        """Those of the arguments."""
-        self.pinned = pinned
-        """The values whose elements are symbols too, so that the host can compute with them."""
-        self.places: dict[Tensor | Opaque, int] = {}
-        """Which argument each `Input` and each sequence is."""
-        self._values, self._habits = values, habits
-        self._tensors: dict[str, Traced] = {}
-        self._lengths: dict[tuple[object, int], Size] = {}
-        self._forms: list[object] = []
-
-    def __getitem__(self, name: str) -> Traced:
-        if name not in self._tensors:
-            traced = self._tensors[name] = self._traced(name, self._values[name])
-            if isinstance(traced, Input | Opaque):
-                self.places[traced] = len(self.names)
-            self.names.append(name)
-            self._forms.append(self._form(name, self._values[name]))
-        return self._tensors[name]
-
-    def seal(self, guard_volume: bool, is_first: bool) -> None:
-        """Let go of the values once tracing is over, and keep the plan to inputs of their size."""
-        self._values = {}
-        if guard_volume:
-            volume, least = self._volume(is_first), 1
-            while least * VOLUME_STEP <= hint(volume):
-                least *= VOLUME_STEP
-            require(least <= volume < least * VOLUME_STEP)
-            spread = (least * VOLUME_STEP**part for part in (0.2, 0.45, 0.7, 0.95))
-            self.scope.scales = tuple(sample / hint(volume) for sample in spread)
+    names: tuple[str, ...]
+    forms: tuple[object, ...]
+    """As `form_of` gives them."""
+    pinned: frozenset[str]
+    """The arguments whose elements are symbols too, so that the host can compute with them."""
 
     def bind(self, values: Mapping[str, Value]) -> tuple[tuple[object, ...], list[Any]]:
         """A quick stand-in for everything that the guards look at, and the arguments."""
@@ -93,61 +34,32 @@ class Signature:
                 if name in self.pinned:
                     key.append(on_host(value).tobytes())
             else:
-                key.append(self._form(name, value))
+                key.append(form_of(value, False))
         return tuple(key), arguments
 
     def symbols(self, arguments: Sequence[Value]) -> list[Any] | None:
         """The values of the symbols, or None if the arguments are of another form."""
-        if list(map(self._form, self.names, arguments)) != self._forms:
-            return None
         symbols: list[Any] = []
-        for name, value in zip(self.names, arguments, strict=True):
+        for name, form, value in zip(self.names, self.forms, arguments, strict=True):
+            if form_of(value, name in self.pinned) != form:
+                return None
             if isinstance(value, ARRAYS):
-                symbols += _numbers(value) if name in self.pinned else value.shape
+                symbols += numbers_of(value) if name in self.pinned else value.shape
         return symbols
 
-    def _volume(self, is_first: bool) -> Size:
-        """Later segments take a length in many guises, whose product would change too fast."""
-        if is_first:
-            return product(self._lengths.values())
-        shapes = (x.shape for x in self.places if isinstance(x, Input))
-        largest = max(shapes, key=lambda shape: hint(product(shape)), default=())
-        return product(length for length in largest if not isinstance(length, int))
 
-    def _form(self, name: str, value: Value) -> object:
-        """What must be the same as it was when tracing."""
-        if isinstance(value, ARRAYS):
-            return value.dtype, value.shape if name in self.pinned else value.ndim
-        if isinstance(value, list | SharedList):
-            return Opaque
-        return value.key if isinstance(value, Constant) else value
-
-    def _traced(self, name: str, value: Value) -> Traced:
-        if isinstance(value, list | SharedList):
-            return Opaque()
-        if not isinstance(value, ARRAYS):
-            return value
-        if name in self.pinned:
-            symbols = np.empty(value.size, object)
-            symbols[:] = [self.scope.symbol(number) for number in _numbers(value)]
-            formulas = constant(symbols.reshape(value.shape), value.dtype)
-            return formulas if value.size <= MAX_PINNED else KnownInput(formulas)
-        shape = [self._length(name, value.shape, axis) for axis in range(value.ndim)]
-        return Input(shape, value.dtype)
-
-    def _length(self, name: str, shape: tuple[int, ...], axis: int) -> Size:
-        symbol = self.scope.symbol(shape[axis], least=0)
-        label = self._habits.label(name, shape, axis)
-        if label is None or symbol < 1:
-            return int(symbol)
-        length = self._lengths.setdefault((label, shape[axis]), symbol)
-        require(symbol == length)
-        return length
+def form_of(value: Value, is_pinned: bool) -> object:
+    """What must be the same in a call as it was when tracing."""
+    if isinstance(value, ARRAYS):
+        return value.dtype, value.shape if is_pinned else value.ndim
+    if isinstance(value, list | SharedList):
+        return "sequence"
+    return None if value is None else key_of(value)
 
 
 def on_host(data: Data) -> Array:
     return data.numpy() if isinstance(data, DeviceArray) else data
 
 
-def _numbers(data: Data) -> list[Any]:
+def numbers_of(data: Data) -> list[Any]:
     return list(map(float if is_float(data.dtype) else int, on_host(data).flat))

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnx2gpu.execution.signature import ARRAYS, MAX_PINNED, Habits, Signature
+from onnx2gpu.execution.arguments import MAX_PINNED, Arguments, Habits
+from onnx2gpu.execution.signature import ARRAYS
 from onnx2gpu.execution.values import Value
 from onnx2gpu.graph.sizes import hint
 from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Input, Sizes, Tensor, ancestry
@@ -15,7 +16,7 @@ from onnx2gpu_runtime.errors import UnsupportedError
 
 @dataclass(frozen=True)
 class Trace:
-    signature: Signature
+    arguments: Arguments
     results: dict[str, Traced]
     """What later nodes need."""
     end: int
@@ -27,7 +28,7 @@ class Trace:
 
 
 class _Attempt(NamedTuple):
-    signature: Signature
+    arguments: Arguments
     traced: dict[str, Traced]
     end: int
     needed: dict[str, Tensor]
@@ -61,31 +62,31 @@ def trace_segment(
     """Pin the small arguments that the host needs, for as long as that takes the trace further."""
 
     def attempt(pinned: frozenset[str]) -> _Attempt:
-        signature = Signature(values, habits, pinned)
+        arguments = Arguments(values, habits, pinned)
         tracer = Tracer(
-            lambda name: signature[name] if name in values else constants(name), signature.scope
+            lambda name: arguments[name] if name in values else constants(name), arguments.scope
         )
-        return _Attempt(signature, tracer.values, *_trace_until_stuck(tracer, body, start))
+        return _Attempt(arguments, tracer.values, *_trace_until_stuck(tracer, body, start))
 
     best = attempt(frozenset(name for name in pinned_before if _is_small(values.get(name))))
     while sources := _small_sources(best):
-        further = attempt(best.signature.pinned | sources)
+        further = attempt(best.arguments.pinned | sources)
         if further.end == best.end and further.needed.keys() >= best.needed.keys():
             break
         best = further
 
-    signature, traced, end, needed = best
+    arguments, traced, end, needed = best
     results = {name: x for name, x in traced.items() if last_use.get(name, -1) >= end}
     if end == len(body.nodes):
-        return Trace(signature, results, end, frozenset(), hands_over=False)
+        return Trace(arguments, results, end, frozenset(), hands_over=False)
     node = body.nodes[end]
     if (place := place_of(node)) != "device":
         read_back = frozenset(node.inputs if place == "host" else ())
-        return Trace(signature, results, end, read_back, hands_over=True)
+        return Trace(arguments, results, end, read_back, hands_over=True)
     computed = {name: x for name, x in needed.items() if not isinstance(x, Input)}
     if end == start and not computed:
         raise UnsupportedError(f"node {node.name!r} needs too large a tensor on the host")
-    return Trace(signature, {**results, **computed}, end, frozenset(computed), hands_over=False)
+    return Trace(arguments, {**results, **computed}, end, frozenset(computed), hands_over=False)
 
 
 def _trace_until_stuck(tracer: Tracer, body: Body, start: int) -> tuple[int, dict[str, Tensor]]:
@@ -107,7 +108,7 @@ def _is_small(value: Value) -> bool:
 
 def _small_sources(attempt: _Attempt) -> set[str]:
     """The arguments that the host might compute the needed tensors from, with no dispatch."""
-    names, places = attempt.signature.names, attempt.signature.places
+    names, places = attempt.arguments.names, attempt.arguments.places
     found = set()
     for name, tensor in attempt.needed.items():
         if name.startswith(MEASURED) and not isinstance(tensor, Input):
@@ -116,8 +117,8 @@ def _small_sources(attempt: _Attempt) -> set[str]:
         inputs = [x for x in sources if isinstance(x, Input)]
         is_small = all(hint(x.size) <= MAX_SIZES for x in sources)
         is_few = all(hint(x.size) <= MAX_PINNED for x in inputs)
-        arguments = {names[places[x]] for x in inputs}
+        named = {names[places[x]] for x in inputs}
         # The counter is set after a plan is found, so formulas would never see it change.
-        if CALL_COUNTER not in arguments and (isinstance(tensor, Input) or (is_small and is_few)):
-            found |= arguments
+        if CALL_COUNTER not in named and (isinstance(tensor, Input) or (is_small and is_few)):
+            found |= named
     return found

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from onnx2gpu.graph.dtypes import is_float
+from onnx2gpu.graph.formulas import double_bits
 from onnx2gpu.graph.sizes import Call, Expr, Size
 from onnx2gpu.graph.tensor import Constant, Input, Sizes, Tensor, elements
 from onnx2gpu_runtime.errors import ModelError
@@ -56,11 +57,7 @@ def _known(x: Tensor) -> Array:
     return elements(x)
 
 
-def _bits(value: Any) -> int:
-    return int(np.float64(value).view(np.int64))
-
-
 def pinned(element: Expr) -> Any:
     """Guard on an element's value, which may be a float."""
-    int(Call(_bits, element).expr if isinstance(element.value, float) else element)
+    int(Call(double_bits, element).expr if isinstance(element.value, float) else element)
     return element.value

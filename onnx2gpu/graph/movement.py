@@ -1,12 +1,12 @@
 """Moving data. None of this needs a dispatch: it becomes index arithmetic in a neighbour."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnx2gpu.graph.dtypes import INT64, DType, is_integer
-from onnx2gpu.graph.sizes import Shape, Size, hint, product, same, same_shape
+from onnx2gpu.graph.sizes import Shape, Size, Variable, hint, product, same, same_shape
 from onnx2gpu.graph.tensor import (
     MAX_SIZES,
     Constant,
@@ -20,13 +20,15 @@ from onnx2gpu.graph.tensor import (
     fold,
     full,
 )
+from onnx2gpu.limits import MAX_ELEMENTS, MAX_RANK
 from onnx2gpu_runtime.errors import ModelError
-from onnx2gpu_runtime.plan import Array
 
 Position: TypeAlias = tuple[Size, ...]
 Mapping: TypeAlias = Callable[[Position], Position]
 
 _MAX_PAD_GROWTH = 16
+_ANYWHERE = tuple(Variable(f"i{axis}", MAX_ELEMENTS + 1).expr for axis in range(4 * MAX_RANK))
+"""A position in any tensor. Views of windows have more axes than a model's tensors may."""
 
 
 class View(Tensor):
@@ -41,9 +43,16 @@ class View(Tensor):
         self.place = place
         """The inverse, if there is one. It may give positions outside the view."""
 
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """Functions cannot be compared, but the formulas that they give can."""
+        return {"source": self.locate(_ANYWHERE[: self.rank]), "has_inverse": bool(self.place)}
+
 
 class Reshape(View):
-    pass
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {}
 
 
 class Pad(Tensor):
@@ -120,7 +129,7 @@ def reshape(x: Tensor, shape: Iterable[Size]) -> Tensor:
         x = x.inputs[0]
     if same_shape(target, x.shape):
         return x
-    folded = fold("reshape", lambda a: a.reshape(target), [x], target, x.dtype)
+    folded = fold("reshape", (target,), [x], target, x.dtype)
     if folded is not None:
         return folded
     return Reshape(x, target, _regroup(target, x.shape), _regroup(x.shape, target))
@@ -170,7 +179,7 @@ def transpose(x: Tensor, order: Iterable[int]) -> Tensor:
     if axes == sorted(axes):
         return x
     shape = tuple(x.shape[axis] for axis in axes)
-    folded = fold(("transpose", axes), lambda a: a.transpose(axes), [x], shape, x.dtype)
+    folded = fold("transpose", (tuple(axes),), [x], shape, x.dtype)
     if folded is not None:
         return folded
     if isinstance(x, Elementwise) and x.is_fixed:
@@ -198,11 +207,9 @@ def narrow(x: Tensor, axis: int, start: Size, length: Size, step: Size = 1) -> T
     if same(step, 1) and same(length, x.shape[axis]):
         return x
     if isinstance(start, int) and isinstance(step, int):
-        stop = start + hint(length) * step
-        index = (*[slice(None)] * axis, slice(start, stop if stop >= 0 else None, step))
         if same(shape[axis], 0):
             return full(shape, 0, x.dtype)
-        folded = fold(("narrow", index), lambda a: a[index], [x], shape, x.dtype)
+        folded = fold("narrow", (axis, start, hint(length), step), [x], shape, x.dtype)
         if folded is not None:
             return folded
 
@@ -228,12 +235,8 @@ def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: Operand 
     if x.is_empty:
         return expand(value, shape)
     if all(isinstance(amount, int) and amount >= 0 for amount in starts + ends):
-        widths = [(int(a), int(b)) for a, b in zip(starts, ends, strict=True)]
-
-        def padded(array: Array, scalar: Array) -> Array:
-            return np.pad(array, widths, constant_values=scalar)
-
-        folded = fold(("pad", widths), padded, [x, value], shape, x.dtype, _MAX_PAD_GROWTH)
+        widths = tuple(zip(starts, ends, strict=True))
+        folded = fold("pad", (widths,), [x, value], shape, x.dtype, _MAX_PAD_GROWTH)
         if folded is not None:
             return folded
     return Pad(x, value, tuple(starts), shape)
@@ -253,7 +256,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if not same(part.shape[axis], 0)] or [first]
     if len(parts) == 1:
         return parts[0]
-    folded = fold(("concat", axis), lambda *a: np.concatenate(a, axis), parts, shape, first.dtype)
+    folded = fold("concat", (axis,), parts, shape, first.dtype)
     if folded is not None:
         return folded
     if len(parts) > 2:  # pairs, so that the planner can store a half where bindings run short
@@ -277,19 +280,10 @@ def lookup(x: Tensor, coordinates: Sequence[Tensor | int], shape: Iterable[Size]
         return full(shape, 0, x.dtype)
     if x.is_empty:
         raise ModelError(f"cannot take elements from the empty shape {list(x.shape)}")
-
-    def gather(array: Array, *known: Array) -> Array:
-        grid, values = np.indices([int(length) for length in shape], sparse=True), iter(known)
-        index = [grid[c] if isinstance(c, int) else next(values).astype(int) for c in coordinates]
-        for positions, length in zip(index, array.shape, strict=True):
-            for bad in positions[(positions < -length) | (positions >= length)][:1]:
-                raise ModelError(f"index {bad} is out of range for an axis of length {length}")
-        return np.broadcast_to(np.asarray(array[tuple(index)], array.dtype), list(map(int, shape)))
-
     # Formulas as indices stay on the device: folding them would need a plan for each value.
     if all(isinstance(index, Constant) for index in indices):
-        follows = [c if isinstance(c, int) else None for c in coordinates]
-        folded = fold(("lookup", follows), gather, [x, *indices], shape, x.dtype)
+        followed = tuple(c if isinstance(c, int) else None for c in coordinates)
+        folded = fold("lookup", (followed, shape), [x, *indices], shape, x.dtype)
         if folded is not None:
             return folded
     return Lookup(x, coordinates, shape)

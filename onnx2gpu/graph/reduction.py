@@ -1,27 +1,16 @@
 """Reductions, and what is built from them. The planner fuses those over the same rows."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Literal, TypeAlias
-
-import numpy as np
 
 from onnx2gpu.graph.dtypes import INT32, INT64, DType, highest, is_float, lowest
 from onnx2gpu.graph.movement import iota, normal_axis
 from onnx2gpu.graph.scalars import is_defined
-from onnx2gpu.graph.size_arithmetic import apply_to_sizes
 from onnx2gpu.graph.sizes import product, same
 from onnx2gpu.graph.tensor import Elementwise, Sizes, Tensor, apply, cast, equal, fold, full, where
 from onnx2gpu_runtime.errors import ModelError
 
 Combiner: TypeAlias = Literal["add", "mul", "min", "max"]
-
-_UFUNCS: dict[Combiner, np.ufunc] = {
-    "add": np.add,
-    "mul": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-}
 
 
 class Reduce(Tensor):
@@ -35,11 +24,15 @@ class Reduce(Tensor):
 class Softmax(Elementwise):
     """The last step of a softmax, which says what the whole is so that attention can be found."""
 
-    def __init__(
-        self, logits: Tensor, axes: tuple[int, ...], powers: Tensor, scale: Tensor
-    ) -> None:
+    def __init__(self, axes: tuple[int, ...], powers: Tensor, scale: Tensor) -> None:
         super().__init__("mul", powers.shape, powers.dtype, powers, scale)
-        self.logits, self.axes = logits, axes
+        self.axes = axes
+
+    @property
+    def logits(self) -> Tensor:
+        powers = self.inputs[0]
+        (shifted,) = powers.inputs
+        return shifted.inputs[0]
 
 
 def identity(combiner: Combiner, dtype: DType) -> float:
@@ -59,13 +52,8 @@ def reduce(combiner: Combiner, x: Tensor, axes: Iterable[int]) -> Tensor:
         return full(result.shape, identity(combiner, x.dtype), x.dtype)
     if is_float(x.dtype):
         return result
-    ufunc = _UFUNCS[combiner]
-    if isinstance(x, Sizes):
-        combine = partial(apply_to_sizes, combiner, x.dtype, (x.dtype, x.dtype))
-        ufunc = np.frompyfunc(combine, 2, 1, identity=None)  # which lets it reduce several axes
-    folded = fold(
-        (combiner, long), lambda a: ufunc.reduce(a, long, keepdims=True), [x], result.shape, x.dtype
-    )
+    operation = "reduce sizes" if isinstance(x, Sizes) else "reduce"
+    folded = fold(operation, (combiner, x.dtype, long), [x], result.shape, x.dtype)
     return result if folded is None else folded
 
 
@@ -90,7 +78,7 @@ def softmax(x: Tensor, axes: Iterable[int]) -> Tensor:
     powers = apply("exp", x - reduce("max", x, axes))
     total = reduce("add", powers, axes)
     if isinstance(total, Reduce) and total.inputs[0] is powers:
-        return Softmax(x, total.axes, powers, 1 / total)
+        return Softmax(total.axes, powers, 1 / total)
     return powers * (1 / total)
 
 

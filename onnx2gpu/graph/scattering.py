@@ -1,16 +1,12 @@
 """Scattering, in which no two threads write one element, so the bits never depend on timing."""
 
-import numpy as np
-
 from onnx2gpu.graph.cumulation import Combine, cumulate, delayed
 from onnx2gpu.graph.dtypes import INT32
+from onnx2gpu.graph.folding import NOBODY
 from onnx2gpu.graph.movement import iota, replaced, take, take_along
-from onnx2gpu.graph.sizes import Size, hint
+from onnx2gpu.graph.sizes import Size
 from onnx2gpu.graph.sorting import arg_sort
 from onnx2gpu.graph.tensor import Constant, Tensor, equal, expand, fold, maximum, where
-from onnx2gpu_runtime.plan import Array
-
-NOBODY = -1
 
 
 class LastWriter(Tensor):
@@ -37,17 +33,9 @@ def checked(indices: Tensor, length: Size) -> Tensor:
 def last_writer(targets: Tensor, axis: int, length: Size) -> Tensor:
     """`targets` are int32. Those outside the axis are ignored."""
     writers = LastWriter(targets, axis, length)
-
-    def find(known: Array) -> Array:
-        found = np.full(tuple(map(hint, writers.shape)), NOBODY, INT32)
-        position = np.nonzero((known >= 0) & (known < hint(length)))
-        place = (*position[:axis], known[position], *position[axis + 1 :])
-        np.maximum.at(found, place, position[axis].astype(INT32))
-        return found
-
     if not isinstance(targets, Constant):
         return writers
-    folded = fold(("last writer", axis), find, [targets], writers.shape, INT32)
+    folded = fold("last writer", (axis, writers.shape), [targets], writers.shape, INT32)
     return writers if folded is None else folded
 
 

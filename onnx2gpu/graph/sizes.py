@@ -292,6 +292,11 @@ def round_up(size: Size, multiple: int) -> Size:
     return ceil_div(size, multiple) * multiple
 
 
+def power_of_two_within(limit: int) -> int:
+    """The greatest, and at least 1."""
+    return 1 << (max(limit, 1).bit_length() - 1)
+
+
 def smaller(a: Size, b: Size) -> Size:
     """The minimum as a formula, without a guard. Pass the bound second."""
     if never_negative(b - a):

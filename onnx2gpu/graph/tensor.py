@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import cached_property, partial
+from dataclasses import is_dataclass
+from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -27,7 +29,7 @@ from onnx2gpu.graph.dtypes import (
     is_short_float,
     lowest,
 )
-from onnx2gpu.graph.size_arithmetic import apply_to_sizes
+from onnx2gpu.graph.folding import OPERATIONS, Recipe
 from onnx2gpu.graph.sizes import Expr, Shape, Size, hint, product, same, same_shape
 from onnx2gpu.limits import MAX_FOLDED_BYTES, MAX_FOLDED_STEPS
 from onnx2gpu_runtime.errors import ModelError
@@ -45,6 +47,7 @@ MAX_SPREAD = 8
 origin: ContextVar[str] = ContextVar("origin", default="")
 """The name of the model's node that new tensors belong to."""
 _serials = itertools.count()
+_COMMON_FIELDS = {"shape", "dtype", "inputs", "origin", "serial", "is_fixed", "size", "form"}
 
 
 class Tensor:
@@ -71,6 +74,16 @@ class Tensor:
     @property
     def is_empty(self) -> bool:
         return same(self.size, 0)
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        """What sets it apart from other nodes of its class, besides its shape, type and inputs."""
+        return {name: value for name, value in vars(self).items() if name not in _COMMON_FIELDS}
+
+    @cached_property
+    def form(self) -> Hashable:
+        """Nodes of equal form compute the same function of their inputs."""
+        return type(self), self.shape, self.dtype, *map(_hashable, self.attributes.values())
 
     def with_inputs(self, inputs: Sequence[Tensor]) -> Self:
         """The same node of other tensors, which hold the same values as its own."""
@@ -143,15 +156,22 @@ class Input(Tensor):
 class Constant(Tensor):
     """A known array. A large one is loaded anew each time, so that no copy stays in memory."""
 
-    def __init__(
-        self, key: str, shape: Shape, dtype: DType, load: Callable[[], Array], steps: int = 0
-    ) -> None:
-        super().__init__(shape, dtype)
+    def __init__(self, recipe: Recipe, steps: int = 0) -> None:
+        super().__init__(recipe.shape, recipe.dtype)
+        self.recipe, self.is_fixed = recipe, True
         self.steps = steps
         """How many operations loading it takes."""
-        self.key = key
-        """Equal keys mean equal contents, in every trace of a model."""
-        self.load, self.is_fixed = load, True
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return {"key": self.key}
+
+    @property
+    def key(self) -> str:
+        return self.recipe.key
+
+    def load(self) -> Array:
+        return self.recipe.load()
 
 
 class Sizes(Tensor):
@@ -169,6 +189,14 @@ class Elementwise(Tensor):
     def __init__(self, function: str, shape: Shape, dtype: DType, *inputs: Tensor) -> None:
         super().__init__(shape, dtype, *inputs)
         self.function = function
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    if isinstance(value, np.ndarray):
+        return _hashable(value.tolist())
+    return _hashable(tuple(vars(value).values())) if is_dataclass(value) else value
 
 
 def ancestry(
@@ -200,7 +228,8 @@ def constant(values: Any, dtype: DType | None = None) -> Tensor:
                 raise ModelError(f"{dtype} cannot hold the number {number}")
     with np.errstate(over="ignore"):
         data = array.astype(dtype, copy=False)
-    return Constant(digest(data.shape, dtype.name, data.tobytes()), data.shape, dtype, lambda: data)
+    key = digest(data.shape, dtype.name, data.tobytes())
+    return Constant(Recipe(key, data.shape, dtype, "stored", (data,)))
 
 
 def elements(x: Tensor) -> Array:
@@ -212,43 +241,41 @@ def elements(x: Tensor) -> Array:
 
 
 def fold(
-    description: object,
-    function: Callable[..., Any],
+    operation: str,
+    parameters: tuple[Any, ...],
     inputs: Sequence[Tensor],
     shape: Shape,
     dtype: DType,
     growth: int = 1,
 ) -> Tensor | None:
-    """Apply a NumPy function to known inputs; it must work on object arrays too.
+    """Apply one of `folding.OPERATIONS` to known inputs.
 
     Returns None if an input is unknown, or if the result would be more than `growth` times
     their size: it is cheaper to expand a constant on the device than to store the expansion.
     """
-    size = product(shape)
-    if not isinstance(size, int) or not all(isinstance(length, int) for length in shape):
+    if not all(isinstance(x, Constant | Sizes) for x in inputs):
         return None
-    constants = [x for x in inputs if isinstance(x, Constant)]
+    lengths = tuple(length for length in shape if isinstance(length, int))
+    if len(lengths) < len(shape):
+        return None
+    size, constants = math.prod(lengths), [x for x in inputs if isinstance(x, Constant)]
     if len(constants) < len(inputs):
-        known = all(isinstance(x, Constant | Sizes) and hint(x.size) <= SMALL for x in inputs)
-        if not known or size > MAX_SIZES:
+        if size > MAX_SIZES or any(hint(x.size) > SMALL for x in inputs):
             return None
         with np.errstate(all="ignore"):
-            return constant(np.asarray(function(*map(elements, inputs)), object), dtype)
+            formulas = OPERATIONS[operation](*parameters, *map(elements, inputs))
+            return constant(np.asarray(formulas, object), dtype)
 
-    def load() -> Array:
-        return np.asarray(function(*(x.load() for x in constants)), dtype)
-
+    key = digest(operation, parameters, lengths, [x.key for x in constants])
+    recipe = Recipe(key, lengths, dtype, operation, parameters, tuple(x.recipe for x in constants))
     if size <= SMALL:
-        data = load()
-        key = digest(description, shape, dtype.name, [x.key for x in constants])
-        return Constant(key, shape, dtype, lambda: data)
+        return Constant(Recipe(key, lengths, dtype, "stored", (recipe.load(),)))
     stored = [hint(x.size) * x.dtype.itemsize for x in inputs]
     room = min(growth * sum(stored), max(MAX_FOLDED_BYTES, *stored))
     steps = 1 + sum(x.steps for x in constants)
     if size * dtype.itemsize > room or steps > MAX_FOLDED_STEPS:
         return None
-    key = digest(description, shape, [x.key for x in constants])
-    return Constant(key, shape, dtype, load, steps)
+    return Constant(recipe, steps)
 
 
 def dimensions(shape: Iterable[Size]) -> Shape:
@@ -294,18 +321,15 @@ def apply(function: str, *operands: Operand, dtype: DType | None = None) -> Tens
 
 
 def elementwise(function: str, shape: Shape, dtype: DType, *inputs: Tensor) -> Tensor:
+    parameters = function, dtype, tuple(map(hint, shape))
     if formulas := [hint(x.size) for x in inputs if isinstance(x, Sizes)]:
         # A kernel takes only so many formulas, so one is not spread over a long constant.
         if hint(product(shape)) > max(*formulas, MAX_SPREAD):
             return Elementwise(function, shape, dtype, *inputs)
         types = tuple(x.dtype for x in inputs)
-        each = np.frompyfunc(partial(apply_to_sizes, function, dtype, types), len(inputs), 1)
+        folded = fold("elementwise on sizes", (*parameters, types), inputs, shape, dtype)
     else:
-        each = partial(scalars.compute, function, dtype)
-    lengths = tuple(map(hint, shape))
-    folded = fold(
-        (function, dtype.name), lambda *a: np.broadcast_to(each(*a), lengths), inputs, shape, dtype
-    )
+        folded = fold("elementwise", parameters, inputs, shape, dtype)
     return Elementwise(function, shape, dtype, *inputs) if folded is None else folded
 
 

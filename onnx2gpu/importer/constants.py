@@ -1,9 +1,12 @@
 """A model's initializers as tensors."""
 
+from typing import Any
+
 import numpy as np
 
 from onnx2gpu.graph.digest import digest
 from onnx2gpu.graph.dtypes import INT32, UINT8
+from onnx2gpu.graph.folding import Recipe
 from onnx2gpu.graph.movement import iota, narrow, reshape
 from onnx2gpu.graph.tensor import SMALL, Constant, Elementwise, Tensor, apply, cast, constant
 from onnx2gpu.model import Initializer
@@ -13,18 +16,25 @@ from onnx2gpu.model.elements import is_four_bit
 class FourBit(Elementwise):
     """Bytes that the model declares as 4-bit integers, which matters to what saturates."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, pairs: Constant, shape: tuple[int, ...], signed: bool) -> None:
+        x = _unpacked(pairs, shape, signed)
         super().__init__("copy", x.shape, x.dtype, x)
+        self.pairs = pairs.recipe
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {}
 
 
 def initializer_tensor(name: str, initializer: Initializer) -> Tensor:
     data, dtype, shape = initializer.data, initializer.dtype, initializer.shape
     if is_four_bit(dtype):
         pairs = initializer_tensor(name, Initializer(data, UINT8, (data.size,)))
-        return FourBit(_unpacked(pairs, shape, signed=dtype.name == "int4"))
+        assert isinstance(pairs, Constant)
+        return FourBit(pairs, shape, signed=dtype.name == "int4")
     if data.size <= SMALL:
         return constant(np.asarray(data).reshape(shape), dtype)
-    return Constant(digest(name), shape, dtype, lambda: np.asarray(data, dtype).reshape(shape))
+    return Constant(Recipe(digest(name), shape, dtype, "stored", (data,)))
 
 
 def _unpacked(pairs: Tensor, shape: tuple[int, ...], signed: bool) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, DType
+from onnx2gpu.targets import Target, target_for
 from onnx2gpu_runtime.capabilities import Capabilities
 
 
@@ -16,6 +17,10 @@ class Options:
     """The nodes that need float32's range or digits."""
     tuned: Mapping[str, str] = field(default_factory=dict)
     """For a `Choice.key`, the candidate to take."""
+
+    @property
+    def target(self) -> Target:
+        return target_for(self.capabilities)
 
     def in_half(self, dtype: DType, nodes: Iterable[str]) -> bool:
         """Whether some nodes may round tensors of a type to half precision."""

@@ -1,26 +1,37 @@
-"""Groups kernels into stages. Those of one stage run together, with a barrier before them."""
+"""Groups dispatches into stages. Those of one stage run together, with a barrier before them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from onnx2gpu.planner.kernel import Kernel
-from onnx2gpu.planner.packing import Storage
+from onnx2gpu.planner.storage import Storage
 
 LOOKBACK = 4
-"""How many stages earlier than the model's order a kernel may run. Each holds memory longer."""
+"""How many stages earlier than the model's order a dispatch may run. Each holds memory longer."""
 
 
-def stages(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
-    result: list[list[Kernel]] = []
+class Use(NamedTuple):
+    """How a dispatch uses a buffer."""
+
+    storage: Storage
+    reads: bool
+    writes: bool
+    parts: int
+    """Its bindings."""
+
+
+def schedule(dispatches: Sequence[Sequence[Use]]) -> list[list[int]]:
+    """The numbers of the dispatches in each stage."""
+    stages: list[list[int]] = []
     written: dict[Storage, int] = {}
     touched: dict[Storage, int] = {}
-    for kernel in kernels:
-        conflicts = ((touched if a.writes else written).get(a.storage, -1) for a in kernel.accesses)
-        stage = max(max(conflicts) + 1, len(result) - 1 - LOOKBACK)
-        if stage == len(result):
-            result.append([])
-        result[stage].append(kernel)
-        for access in kernel.accesses:
-            touched[access.storage] = max(stage, touched.get(access.storage, stage))
-            if access.writes:
-                written[access.storage] = stage
-    return result
+    for number, uses in enumerate(dispatches):
+        conflicts = ((touched if use.writes else written).get(use.storage, -1) for use in uses)
+        stage = max(max(conflicts) + 1, len(stages) - 1 - LOOKBACK)
+        if stage == len(stages):
+            stages.append([])
+        stages[stage].append(number)
+        for use in uses:
+            touched[use.storage] = max(stage, touched.get(use.storage, stage))
+            if use.writes:
+                written[use.storage] = stage
+    return stages

@@ -11,8 +11,16 @@ from onnx2gpu.graph.movement import Concat, Iota, Lookup, Pad, Position, View, r
 from onnx2gpu.graph.movement import flatten_position as flatten
 from onnx2gpu.graph.sizes import Size, Variable, hint, never_negative, same, variables_of
 from onnx2gpu.graph.tensor import Constant, Elementwise, Sizes, Tensor, elements
-from onnx2gpu.planner.packing import Storage
-from onnx2gpu.planner.positions import LANE, Guard, below, broadcast_source, conditions, varies
+from onnx2gpu.planner.positions import (
+    LANE,
+    Guard,
+    below,
+    broadcast_source,
+    conditions,
+    start_of_vector,
+    varies,
+)
+from onnx2gpu.planner.storage import Storage
 
 MAX_TABLE = 8
 
@@ -164,6 +172,19 @@ def loads(value: Value) -> Iterator[Load]:
                 pending.append(x)
 
 
+def chunk_index(storage: Storage, address: Size, lane: Size, lanes: int) -> Size | None:
+    """If the lanes are an aligned vector, where it starts, counted in single instructions."""
+    start = start_of_vector(address, lane)
+    if start is None or storage.dtype.itemsize > 4:
+        return None
+    chunk = storage.chunk(lanes)
+    return start // chunk if same(start % chunk, 0) else None
+
+
+def is_gather(load: Load, lane: Size, lanes: int) -> bool:
+    return varies(load.address) and chunk_index(load.storage, load.address, lane, lanes) is None
+
+
 @dataclass
 class Evaluator:
     """Resolves the nodes of one kernel."""
@@ -258,11 +279,13 @@ class Evaluator:
         return self.value(x, tuple(source), guard)
 
 
+def is_table(node: Tensor) -> bool:
+    """A few integers, such as the shifts that unpack codes, which may become literals."""
+    return isinstance(node, Constant) and is_integer(node.dtype) and hint(node.size) <= MAX_TABLE
+
+
 def _is_table_by_lane(node: Tensor, position: Position) -> bool:
-    """A few integers, such as the shifts that unpack codes, of which each lane has a literal."""
-    if not (isinstance(node, Constant) and is_integer(node.dtype) and hint(node.size) <= MAX_TABLE):
-        return False
-    return {v.name for c in position for v in variables_of(c)} == {LANE}
+    return is_table(node) and {v.name for c in position for v in variables_of(c)} == {LANE}
 
 
 def _bearing_on(address: Size, guard: Guard) -> Guard:

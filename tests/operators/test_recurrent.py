@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnx2gpu.graph.recurrence import Recurrence
-from onnx2gpu.planner.job import Job
+from onnx2gpu.planner.costs.recurrent import Problem
 from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import (
     case,
@@ -17,6 +16,7 @@ from tests.oracle import (
     reference,
     table,
 )
+from tests.planning import pick_tiles
 from tests.text_models import segments
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -117,14 +117,9 @@ def test_layers(row):
 @pytest.mark.parametrize("rank", [0, 5, -1])
 @pytest.mark.parametrize("kind", ["GRU", "LSTM"])
 def test_the_sharings_of_a_gpu(monkeypatch, kind, rank):
-    device, choose = open_device(), Job.choose
+    device = open_device()
     monkeypatch.setattr(device, "capabilities", replace(device.capabilities, software=False))
-
-    def ranked(job, problem, options):
-        is_recurrent = isinstance(job.result, Recurrence)
-        return choose(job, problem, [options[rank if is_recurrent else 0]])
-
-    monkeypatch.setattr(Job, "choose", ranked)
+    pick_tiles(monkeypatch, lambda problem, all_: all_[rank if type(problem) is Problem else 0])
     check(layer(kind, 21, steps=4, batch=5))
 
 

@@ -5,8 +5,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from onnx2gpu.planner.job import Job
-from onnx2gpu.planner.kernels.reduce_costs import Sharing
+from onnx2gpu.planner.costs.reduce import Sharing
 from tests.oracle import (
     booleans,
     case,
@@ -20,6 +19,7 @@ from tests.oracle import (
     table,
     uniform,
 )
+from tests.planning import pick_tiles
 
 KINDS = ["Sum", "SumSquare", "Mean", "Prod", "Min", "Max", "L1", "L2", "LogSum", "LogSumExp"]
 OPEN = [{"n": 2, "t": 9}, {"n": 3, "t": 700}, {"n": 1, "t": 1}]
@@ -158,6 +158,5 @@ def test_bad_axes_are_refused():
 
 @pytest.mark.parametrize(("workers", "splits"), [(4, 2), (16, 4), (32, 16), (2, 16)])
 def test_workgroups_share_a_row(workers, splits, monkeypatch):
-    choose, sharing = Job.choose, Sharing(64 // workers, workers, splits)
-    monkeypatch.setattr(Job, "choose", lambda job, problem, _: choose(job, problem, [sharing]))
+    pick_tiles(monkeypatch, lambda *_: Sharing(64 // workers, workers, splits))
     check(node("ReduceMean", normal(3, 3000, 48), [1]))

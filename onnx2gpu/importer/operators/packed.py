@@ -5,6 +5,7 @@ import numpy as np
 from onnx2gpu.graph.contraction import matmul
 from onnx2gpu.graph.digest import digest
 from onnx2gpu.graph.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32
+from onnx2gpu.graph.folding import Recipe
 from onnx2gpu.graph.movement import (
     narrow,
     normal_axis,
@@ -56,9 +57,8 @@ def unpack_padded(rows: Tensor, bits: int, count: Size) -> Tensor:
 
 def _as_words(rows: Constant) -> Tensor:
     """One load then serves a whole vector of codes."""
-    shape = (*rows.shape[:-1], rows.shape[-1] // UINT32.itemsize)
-    key = digest("words", rows.key)
-    return Constant(key, shape, UINT32, lambda: np.ascontiguousarray(rows.load()).view("<u4"))
+    shape = (*rows.recipe.shape[:-1], rows.recipe.shape[-1] // UINT32.itemsize)
+    return Constant(Recipe(digest("words", rows.key), shape, UINT32, "words", (), (rows.recipe,)))
 
 
 @operator("com.microsoft.MatMulNBits")

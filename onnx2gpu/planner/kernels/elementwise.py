@@ -1,70 +1,21 @@
-"""Elementwise arithmetic, data movement and packing conversions: a vector for each thread."""
+"""Elementwise kernels store along the axis that a product will read, or else that they read."""
 
 from onnx2gpu.graph.contraction import Packed
-from onnx2gpu.graph.movement import Position, unflatten_position
-from onnx2gpu.graph.sizes import Size, ceil_div, hint, product
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.glsl.functions import Function
-from onnx2gpu.planner.job import Job
-from onnx2gpu.planner.packing import Storage, lanes_for
-from onnx2gpu.planner.positions import LANE, Guard, below, position_of, sweep, variable
-
-THREADS = 256
-WRITE_RUN = 4
-"""When transposing, neighbouring threads write this many vectors in a row."""
+from onnx2gpu.planner.spec import Kernel, Placement
+from onnx2gpu.planner.storage import lanes_for
 
 
-def build(job: Job) -> None:
-    store(job, job.result)
+def place(kernel: Kernel) -> Placement:
+    return _placement(kernel, kernel.result)
 
 
-def store(job: Job, x: Tensor) -> Storage:
-    """Fill the job's result with `x`."""
-    result = job.result
-    read_axis = job.context.contiguous_axis(x)
-    wanted = (y.axis for y in (result, *job.context.fusion.users[result]) if isinstance(y, Packed))
-    half = job.reads_half or isinstance(result, Packed)
-    lanes = lanes_for(job.stored_type(half))
-    storage = job.allocate(half, next(wanted, read_axis), lanes)
-    lane = variable(LANE, lanes)
-
-    order = storage.layout.order(result.rank)
-    if order and order[-1] != read_axis and hint(result.shape[order[-1]]) >= lanes:
-        count, position, guard = _transposing(storage, read_axis, lane, lanes)
-        in_padding = storage.layout.lanes == lanes
-    else:
-        flat = sweep("vector", result.shape, order, lane, lanes, storage.layout.lanes)
-        count, position, guard = flat.count, position_of(flat), flat.guard
-        in_padding = True
-
-    value = job.evaluator().value(x, position, guard)
-    function = Function(job.source, "compute", ["vector"], lane, lanes)
-    guards = ((), guard) if in_padding else (guard, ())
-    function.stores(value, storage, storage.address(position), *guards)
-    emit(job, count)
-    return storage
+def place_copy(kernel: Kernel) -> Placement:
+    """For a result that starts as a copy of its first input."""
+    return _placement(kernel, kernel.result.inputs[0])
 
 
-def emit(job: Job, count: Size) -> None:
-    """Add the dispatch that calls `compute` for each of so many vectors."""
-    threads = min(THREADS, job.capabilities.max_threads)
-    job.emit("elementwise", ceil_div(count, threads), threads, count=count)
-
-
-def _transposing(
-    storage: Storage, read_axis: int, lane: Size, lanes: int
-) -> tuple[Size, Position, Guard]:
-    """Order the threads so that a subgroup both reads and writes whole cache sectors."""
-    shape = storage.shape
-    *outer, write_axis = (a for a in storage.layout.order(len(shape)) if a != read_axis)
-    vectors = ceil_div(shape[write_axis], lanes)
-    run = next(
-        n for n in (WRITE_RUN, 2, 1) if n == 1 or (isinstance(vectors, int) and vectors % n == 0)
-    )
-    lengths = [*(shape[axis] for axis in outer), vectors // run, shape[read_axis], run]
-    count = product(lengths)
-    *rest, high, along, low = unflatten_position(variable("vector", count), lengths)
-    written = (high * run + low) * lanes + lane
-    coordinates = {**dict(zip(outer, rest, strict=True)), read_axis: along, write_axis: written}
-    position = tuple(coordinates[axis] for axis in range(len(shape)))
-    return count, position, below(written, shape[write_axis])
+def _placement(kernel: Kernel, x: Tensor) -> Placement:
+    half = kernel.reads_half or isinstance(kernel.result, Packed)
+    axis = kernel.contiguous_axis(x) if kernel.wanted_axis is None else kernel.wanted_axis
+    return kernel.placement(half, axis, lanes_for(kernel.stored_type(half)))

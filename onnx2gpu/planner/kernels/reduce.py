@@ -1,96 +1,50 @@
 """Reductions, several in turn over the same rows for softmax and the normalisations."""
 
-from collections.abc import Hashable
-from dataclasses import replace
-
-from onnx2gpu.graph.dtypes import FLOAT32, INT32
-from onnx2gpu.graph.reduction import Reduce, identity
-from onnx2gpu.graph.sizes import Size, ceil_div, hint, same_shape
-from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.glsl import scalar_text
-from onnx2gpu.planner.job import Job
-from onnx2gpu.planner.kernels.reduce_costs import BATCH, Problem, Sharing, candidates
+from onnx2gpu.graph.sizes import hint, same_shape
+from onnx2gpu.planner.costs.reduce import Problem, candidates
+from onnx2gpu.planner.kernels.family import Ranked, epilogue_placement
 from onnx2gpu.planner.kernels.rows import Rows
-from onnx2gpu.planner.packing import Storage
-from onnx2gpu.planner.values import Value
-from onnx2gpu_runtime.plan import Role
+from onnx2gpu.planner.spec import Kernel, KernelSpec, Placement
 
 PROLOGUE_BYTES = 8192
-"""Of shared memory."""
+"""Of shared memory, for the small sums that a kernel works out first."""
 
 
-def build(job: Job, prologue: tuple[Hashable, ...] = ()) -> None:
-    stages = [x for x in job.anchors if isinstance(x, Reduce)]
-    first = stages[0]
-    narrow = all(x.dtype.itemsize <= 4 for x in stages)
-    layout = Rows(job, first, (8, 8) if narrow else (4, 4))
-    rows, columns, lanes, width = layout.rows, layout.columns, layout.lanes, layout.width
-
-    provided: dict[Tensor, Value] = {}
-    for number, stage in enumerate(stages):
-        layout.write_load(f"load{number}", stage, provided)
-        provided[stage] = layout.provided(stage, f"reduced{number}")
-
-    if stores_rows := revisits_rows(job, first):
-        function = layout.function("store")
-        job.write_epilogue(function, provided, layout.position, job.reads_half, (), layout.guard)
-    else:
-        layout.write_store("store", provided)
-
-    subgroup = job.capabilities.subgroup_size if narrow else None
-    can_split = len(stages) == 1 and not stores_rows and job.can_hand_over and not prologue
-    counts = hint(rows.count), hint(columns.count)
-    problem = Problem(*counts, lanes, layout.along_row, len(stages), stores_rows, can_split)
-    sharing = _sharing(job, problem, subgroup, prologue)
-    row_groups = ceil_div(rows.count, sharing.rows)
-    bindings = {}
-    if sharing.splits > 1:
-        bindings = job.hand_over(_partials(first, row_groups, sharing, width), row_groups)
-    threads = sharing.rows * sharing.workers
-    batch = min(BATCH, ceil_div(hint(columns.count), sharing.workers * sharing.splits))
-    job.emit(
-        "reduce",
-        row_groups * sharing.splits,
-        threads,
-        subgroup if subgroup and threads % subgroup == 0 else None,
-        rows=rows.count,
-        columns=columns.count,
-        sharing=sharing,
-        along_row=layout.along_row,
-        lanes=lanes,
-        width=width,
-        batch=1 if job.capabilities.software else batch,
-        software=job.capabilities.software,
-        stores_rows=stores_rows,
-        stages=[_stage(job, stage) for stage in stages],
-        hand_over=bindings,
-        prologue=prologue,
-    )
+def place(kernel: Kernel) -> Placement:
+    rows = rows_of(kernel)
+    if revisits_rows(kernel):
+        return epilogue_placement(kernel, rows.position, rows.lane, rows.lanes, kernel.reads_half)
+    return epilogue_placement(kernel, rows.result_position, rows.result_lane, rows.width, False)
 
 
-def revisits_rows(job: Job, reduction: Tensor) -> bool:
+def rank(spec: KernelSpec) -> Ranked:
+    rows, stages, stores_rows = rows_of(spec), len(spec.anchors), revisits_rows(spec)
+    can_split = stages == 1 and not stores_rows and spec.can_split and not spec.producers
+    counts = hint(rows.rows.count), hint(rows.columns.count)
+    problem = Problem(*counts, rows.lanes, rows.along_row, stages, stores_rows, can_split)
+    shared_bytes = spec.capabilities.shared_bytes - PROLOGUE_BYTES * bool(spec.producers)
+    options = candidates(problem, subgroup_of(spec), shared_bytes, spec.options.target)
+    if not spec.producers:
+        return Ranked(problem, options)
+    # The more threads a workgroup has, the sooner it is through its prologue.
+    sums = tuple(producer.anchors[0].inputs[0].shape for producer in spec.producers)
+    return Ranked((problem, sums), sorted(options, key=lambda x: -x.rows * x.workers))
+
+
+def rows_of(kernel: Kernel) -> Rows:
+    return Rows(kernel, (8, 8) if _is_narrow(kernel) else (4, 4))
+
+
+def subgroup_of(kernel: Kernel) -> int | None:
+    """None if it cannot use shuffles, which move 32 bits."""
+    return kernel.capabilities.subgroup_size if _is_narrow(kernel) else None
+
+
+def revisits_rows(kernel: Kernel) -> bool:
     """Whether the epilogue goes through every column of a row."""
-    chain = job.context.fusion.chains.get(job.result, ())
-    before_views = chain[0].inputs[0] if chain else job.result
-    return same_shape(before_views.shape, reduction.inputs[0].shape)
+    before_views = kernel.chain[0].inputs[0] if kernel.chain else kernel.result
+    return same_shape(before_views.shape, kernel.anchors[0].inputs[0].shape)
 
 
-def _sharing(job: Job, problem: Problem, subgroup: int | None, prologue: Hashable) -> Sharing:
-    if not prologue:
-        return job.choose(problem, candidates(problem, subgroup, job.capabilities))
-    rest = replace(job.capabilities, shared_bytes=job.capabilities.shared_bytes - PROLOGUE_BYTES)
-    options = candidates(problem, subgroup, rest)
-    return job.choose((problem, prologue), sorted(options, key=lambda x: -x.rows * x.workers))
-
-
-def _stage(job: Job, stage: Reduce) -> dict[str, str]:
-    return {
-        "type": job.source.type(stage.dtype),
-        "identity": scalar_text.literal(identity(stage.combiner, stage.dtype), stage.dtype),
-        "combine": scalar_text.call(stage.combiner, stage.dtype, stage.dtype, ["a", "b"]),
-    }
-
-
-def _partials(stage: Reduce, row_groups: Size, sharing: Sharing, width: int) -> Storage:
-    dtype = stage.dtype if stage.dtype.itemsize >= FLOAT32.itemsize else INT32
-    return Storage(Role.SCRATCH, dtype, (row_groups, sharing.splits, sharing.rows, width))
+def _is_narrow(kernel: Kernel) -> bool:
+    return all(x.dtype.itemsize <= 4 for x in kernel.anchors)

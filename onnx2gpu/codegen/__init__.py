@@ -1,0 +1,1 @@
+"""Turns kernel specifications into GLSL, and links the shaders into an executable."""

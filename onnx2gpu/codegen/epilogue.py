@@ -1,0 +1,44 @@
+"""Writes what a kernel does with the results of its anchors, up to storing them."""
+
+from collections.abc import Mapping
+
+from onnx2gpu.codegen.functions import Function
+from onnx2gpu.graph.movement import Position
+from onnx2gpu.graph.sizes import Size, same
+from onnx2gpu.graph.tensor import Tensor
+from onnx2gpu.planner.positions import Guard, below, follow, vector_axis
+from onnx2gpu.planner.spec import KernelSpec
+from onnx2gpu.planner.values import Value
+
+
+def write_epilogue(
+    spec: KernelSpec,
+    function: Function,
+    provided: Mapping[Tensor, Value],
+    position: Position,
+    guard: Guard = (),
+    overhang: Guard = (),
+) -> Size:
+    """Finish `function` as the store of the result, from the anchors' values at a position.
+
+    `overhang` excludes the lanes past the end of the axis that they run along.
+    Returns the address that is written.
+    """
+    positions, survives = follow(spec.chain, position)
+    evaluator = spec.evaluator(provided)
+    evaluator.located.update(zip(spec.chain, positions, strict=False))
+    target, storage = positions[-1], spec.storage
+    axis = vector_axis(target, function.lane)
+    guard += survives
+    value = evaluator.value(spec.result, target, guard + overhang)
+    in_padding = (
+        axis is not None
+        and axis == storage.layout.axis % len(target)
+        and storage.layout.lanes >= function.lanes
+        and all(map(same, overhang, below(target[axis], storage.shape[axis]) or [-1]))
+    )
+    if not in_padding:
+        guard, overhang = guard + overhang, ()
+    address = storage.address(target)
+    function.stores(value, storage, address, guard, overhang)
+    return address

@@ -1,0 +1,45 @@
+"""A compiled graph, as plain data that serves every shape which its guards admit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnx2gpu.graph.sizes import ceil_div
+from onnx2gpu.planner.memory import Arena
+from onnx2gpu_runtime.plan import Extents, Plan
+
+
+@dataclass(frozen=True)
+class Executable:
+    """Its sizes are places among the results of some `Formulas`. The fields mirror `Extents`."""
+
+    plan: Plan
+    layouts: tuple[str, ...]
+    """Of each buffer, in words."""
+    arena: Arena
+    max_groups: int
+    nbytes: tuple[int, ...]
+    groups: tuple[int, ...]
+    constants: tuple[tuple[int, ...], ...]
+    output_shapes: tuple[tuple[int, ...], ...]
+    turns: dict[int, int]
+    operations: dict[int, int]
+
+    def extents(self, values: Sequence[Any]) -> Extents:
+        value = values.__getitem__
+        nbytes = list(map(value, self.nbytes))
+        return Extents(
+            nbytes,
+            *self.arena.offsets(nbytes),
+            [self._grid(values[place]) for place in self.groups],
+            [list(map(value, places)) for places in self.constants],
+            [tuple(map(value, places)) for places in self.output_shapes],
+            {dispatch: values[place] for dispatch, place in self.turns.items()},
+            {dispatch: values[place] for dispatch, place in self.operations.items()},
+        )
+
+    def _grid(self, count: int) -> tuple[int, int]:
+        if count <= self.max_groups:
+            return count, 1
+        rows = ceil_div(count, self.max_groups)
+        return ceil_div(count, rows), rows

@@ -1,0 +1,270 @@
+"""Writes the GLSL functions that templates call: loaders, and epilogues that store.
+
+A function handles a vector of lanes. What is the same in every lane, and what can be loaded as
+one vector, comes first; the rest is scalar code in a loop over the lanes, which drivers unroll.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnx2gpu.codegen.ranges import fits_half
+from onnx2gpu.codegen.source import Source
+from onnx2gpu.graph.dtypes import FLOAT16, INT32
+from onnx2gpu.graph.sizes import (
+    Atom,
+    Call,
+    Expr,
+    Size,
+    Variable,
+    never_negative,
+    terms_of,
+    variables_of,
+)
+from onnx2gpu.planner.positions import Guard, conditions, varies
+from onnx2gpu.planner.storage import Storage
+from onnx2gpu.planner.values import (
+    Apply,
+    Checked,
+    Index,
+    Load,
+    Number,
+    Provided,
+    Select,
+    Value,
+    chunk_index,
+    is_zero,
+)
+from onnx2gpu_runtime.plan import Role
+
+
+class Function:
+    """One function. Its `parameters` name the variables in the positions that it is given.
+
+    If it `prefetches`, its loads go into a second function, `prefetch_NAME`, which returns the
+    raw words as a `Words_NAME` for the template to pass on later. Nothing touches those words
+    in between, so other work can go on while the memory answers.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        name: str,
+        parameters: Sequence[str],
+        lane: Size,
+        lanes: int,
+        prefetches: bool = False,
+    ) -> None:
+        self.source, self.name, self.lane, self.lanes = source, name, lane, lanes
+        self.parameters = [p if " " in p else f"int {p}" for p in parameters]
+        self._before: list[str] = []
+        self._each_lane: list[str] = []
+        self._names: dict[Value | Atom, str] = {}
+        self._members: list[str] = []
+        self._early = None
+        if prefetches:
+            positions = [p for p in parameters if " " not in p]
+            self._early = Function(source, f"prefetch_{name}", positions, lane, lanes)
+            self._early._before.append(f"Words_{name} words;")
+            self.parameters.append(f"Words_{name} words")
+
+    def returns(self, value: Value) -> None:
+        """Finish it as a loader of an array of lanes."""
+        array = f"{self.source.type(value.dtype)}[{self.lanes}]"
+        self._each_lane.append(f"values[lane] = {self._value(value)};")
+        self._before.append(f"{array} values;")
+        self._finish(array, "return values;")
+
+    def moves_halves(self, value: Value) -> bool:
+        """Whether the value is a stored vector of eight halves, or a choice between such."""
+        if isinstance(value, Select):
+            is_simple = len(value.guard) == 1 or is_zero(value.outside)
+            by_vector = is_simple and not any(map(varies, value.guard))
+            return by_vector and all(map(self.moves_halves, value.operands))
+        if isinstance(value, Load):
+            is_vector = self._chunk_index(value.storage, value.address) is not None
+            return (
+                value.storage.dtype == FLOAT16 and is_vector and not any(map(varies, value.guard))
+            )
+        return is_zero(value)
+
+    def returns_halves(self, value: Value) -> None:
+        """Finish it as a loader that leaves the bits alone."""
+        early = self._early or self
+
+        def bits(value: Value, guard: Guard, otherwise: str) -> str:
+            """Choices become loads into the same registers, of which at most one happens."""
+            if isinstance(value, Select):
+                others = bits(value.outside, (*guard, -1 - value.guard[0]), otherwise)
+                return bits(value.inside, guard + value.guard, others)
+            if isinstance(value, Load):
+                (fetch,) = early._fetches(replace(value, guard=value.guard + guard), otherwise)
+                return fetch
+            return otherwise
+
+        words = self._hold(early, "uvec4", bits(value, (), "uvec4(0)"), False)
+        self._finish("uvec4", f"return {words};")
+
+    def stores(
+        self, value: Value, storage: Storage, address: Size, guard: Guard, overhang: Guard = ()
+    ) -> None:
+        """Finish it as an epilogue. Lanes that fail only `overhang` lie in padding."""
+        access = self.source.access(storage)
+        text, valid = self._value(value), self._guard(guard + overhang)
+        by_lane = tuple(filter(varies, guard + overhang))
+        whole = self._guard(tuple(c for c in guard + overhang if not varies(c)))
+        after = []
+        if storage.dtype == FLOAT16 and storage.role is Role.SCRATCH and not fits_half(value):
+            self.source.enable_reports()
+            self._before.append("uint own_rank = 0u;")
+            self._each_lane.append(f"check_half(own_rank, {text}, {self._guard(by_lane)});")
+            after.append(f"if ({whole}) highest_rank = max(highest_rank, own_rank);")
+        index = self._chunk_index(storage, address)
+        if index is None or any(map(varies, guard)):
+            access.stores.add(1)
+            self._each_lane.append(
+                f"store1_{access.name}({self._index(address)}, {text}, {valid});"
+            )
+        else:
+            access.stores.add(self.lanes)
+            self._before.append(f"{self.source.type(value.dtype)}[{self.lanes}] values;")
+            self._each_lane.append(f"values[lane] = {text};")
+            after.append(f"store{self.lanes}_{access.name}({self._index(index)}, values, {whole});")
+        self._finish("void", *after)
+
+    def _finish(self, result: str, *after: str) -> None:
+        if self._early:
+            members = "".join(f"    {m};\n" for m in self._members or ["bool none"])
+            self.source.functions.append(f"struct Words_{self.name} {{\n{members}}};\n")
+            self._early._finish(f"Words_{self.name}", "return words;")
+        lines = self._before.copy()
+        if self._each_lane:
+            lines.append(f"[[unroll]] for (int lane = 0; lane < {self.lanes}; lane++) {{")
+            lines += [*(f"    {line}" for line in self._each_lane), "}"]
+        body = "".join(f"    {line}\n" for line in [*lines, *after])
+        signature = f"{result} {self.name}({', '.join(self.parameters)})"
+        self.source.functions.append(f"{signature} {{\n{body}}}\n")
+
+    def _chunk_index(self, storage: Storage, address: Size) -> Size | None:
+        return chunk_index(storage, address, self.lane, self.lanes)
+
+    def _define(self, type_name: str, text: str, each_lane: bool) -> str:
+        name = f"v{len(self._before) + len(self._each_lane)}"
+        (self._each_lane if each_lane else self._before).append(f"{type_name} {name} = {text};")
+        return name
+
+    def _value(self, value: Value) -> str:
+        if value not in self._names:
+            self._names[value] = self._write(value)
+        return self._names[value]
+
+    def _write(self, value: Value) -> str:
+        type_name = self.source.type(value.dtype)
+        match value:
+            case Number():
+                return self.source.number(value.number, value.dtype)
+            case Provided():
+                return f"{value.name}[{'lane' if value.varies else 0}]"
+            case Load():
+                return self._load(value)
+            case Index():
+                text = self.source.call("cast", value.dtype, INT32, [self._index(value.position)])
+            case Apply():
+                arguments = [self._value(x) for x in value.arguments]
+                operand = value.arguments[-1].dtype
+                if value.function == "cast" and type_name == self.source.type(operand) == "float":
+                    return arguments[0]
+                if value.function == "expect_finite":
+                    self.source.enable_reports()
+                text = self.source.call(value.function, value.dtype, operand, arguments)
+            case Select():
+                inside, outside = map(self._value, value.operands)
+                text = f"{self._guard(value.guard)} ? {inside} : {outside}"
+            case Checked():
+                self.source.enable_reports()
+                index, limit = self._value(value.index), self.source.size(value.limit)
+                text = f"checked_index({index}, {limit}, {self._guard(value.guard)})"
+        return self._define(type_name, text, value.varies)
+
+    def _load(self, load: Load) -> str:
+        stored = load.storage.dtype
+        from_data = any(v.source for p in load.positions for v in variables_of(p))
+        fetcher = self if from_data else self._early or self
+        fetches = fetcher._fetches(load)
+        type_name = self.source.type(load.dtype)
+        if self._chunk_index(load.storage, load.address) is None:
+            word_type = "uvec2" if stored.itemsize > 4 else "uint"
+            bits = self._hold(fetcher, word_type, fetches[0], load.varies)
+            return self._define(type_name, f"from_bits_{stored.name}({bits})", load.varies)
+
+        array = f"uvec4[{len(fetches)}]"
+        chunks = self._hold(fetcher, array, f"{array}({', '.join(fetches)})", False)
+        chunk = self.lanes // len(fetches)
+        if stored == FLOAT16:
+            text = f"half_at({chunks}[0], lane)"
+        else:
+            bits = f"bits_at({chunks}[lane / {chunk}], lane % {chunk}, {8 * stored.itemsize})"
+            text = f"from_bits_{stored.name}({bits})"
+        if by_lane := tuple(filter(varies, load.guard)):
+            text = f"{self._guard(by_lane)} ? {text} : {type_name}(0)"
+        return self._define(type_name, text, True)
+
+    def _fetches(self, load: Load, otherwise: str = "uvec4(0)") -> list[str]:
+        """The instructions of a load: one for a scalar, and one for each chunk of a vector."""
+        access = self.source.access(load.storage)
+        first = self._chunk_index(load.storage, load.address)
+        access.loads.add(lanes := 1 if first is None else self.lanes)
+        function = f"fetch{lanes}_{access.name}"
+        if first is None:
+            return [f"{function}({self._index(load.address)}, {self._guard(load.guard)})"]
+        whole = tuple(c for c in load.guard if not varies(c))
+        chunk = load.storage.chunk(lanes)
+        chunks = load.storage.nbytes // (chunk * load.storage.dtype.itemsize)
+        fetches = []
+        for index in (first + i for i in range(lanes // chunk)):
+            # Where lanes are masked one by one, none of a chunk's may exist.
+            exists = conditions(index, chunks - 1 - index) if len(whole) < len(load.guard) else ()
+            inside = self._guard(whole + exists)
+            fetches.append(f"{function}({self._index(index)}, {inside}, {otherwise})")
+        return fetches
+
+    def _hold(self, fetcher: "Function", type_name: str, text: str, each_lane: bool) -> str:
+        """Name fetched words, in this function's own variables or in those that it is passed."""
+        if fetcher is self:
+            return self._define(type_name, text, each_lane)
+        name = f"w{len(self._members)}"
+        self._members.append(f"{type_name} {name}{f'[{self.lanes}]' * each_lane}")
+        name = f"words.{name}{'[lane]' * each_lane}"
+        (fetcher._each_lane if each_lane else fetcher._before).append(f"{name} = {text};")
+        return name
+
+    def _guard(self, guard: Guard) -> str:
+        tests = dict.fromkeys(f"{self._index(condition)} >= 0" for condition in guard)
+        return f"({' && '.join(tests)})" if tests else "true"
+
+    def _index(self, size: Size) -> str:
+        if not variables_of(size):
+            return self.source.size(size)
+        terms = []
+        for monomial, coefficient in terms_of(size).items():
+            factors = [self._atom(atom) for atom in monomial if atom.variables]
+            sizes = tuple(atom for atom in monomial if not atom.variables)
+            if sizes or coefficient != 1 or not factors:
+                factors.append(
+                    self.source.size(Expr({sizes: coefficient}) if sizes else coefficient)
+                )
+            terms.append(" * ".join(factors))
+        return " + ".join(terms)
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Variable):
+            return self._value(atom.source) if atom.source else atom.name
+        if atom not in self._names:
+            assert isinstance(atom, Call)
+            function = atom.function.__name__
+            if atom.function in (operator.floordiv, operator.mod):
+                function = "quotient" if atom.function is operator.floordiv else "remainder"
+                function = function if never_negative(atom.arguments[0]) else f"signed_{function}"
+            text = f"{function}({', '.join(map(self._index, atom.arguments))})"
+            self._names[atom] = self._define("int", text, varies(atom.expr))
+        return self._names[atom]

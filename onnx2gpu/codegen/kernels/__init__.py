@@ -1,0 +1,54 @@
+"""One module for each kernel family. Each fills in the template of its name in `shaders/`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from onnx2gpu.codegen.kernels import (
+    attention,
+    claim,
+    cumulate,
+    elementwise,
+    matmul,
+    overwrite,
+    patch,
+    recurrent,
+    reduce,
+    sort,
+    window,
+)
+from onnx2gpu.codegen.source import Code
+from onnx2gpu.planner.spec import KernelSpec, once_per_form
+
+WRITERS: dict[str, Callable[[KernelSpec], Iterable[Code]]] = {
+    "attention": attention.write,
+    "claim": claim.write,
+    "cumulate": cumulate.write,
+    "elementwise": elementwise.write,
+    "matmul": matmul.write,
+    "overwrite": overwrite.write,
+    "overwrite totals": overwrite.write_totals,
+    "patch": patch.write,
+    "recurrent": recurrent.write,
+    "reduce": reduce.write,
+    "sort": sort.write,
+    "window": window.write,
+}
+"""By family. Each gives the code of a kernel's dispatches, in their order."""
+
+
+def generate(specs: Sequence[KernelSpec]) -> Iterator[tuple[KernelSpec, Code]]:
+    """Kernels of one form share the code of the first, each with its own buffers."""
+
+    @once_per_form
+    def written(spec: KernelSpec) -> tuple[KernelSpec, list[Code]]:
+        return spec, list(WRITERS[spec.family](spec))
+
+    for spec in specs:
+        first, codes = written(spec)
+        own = dict(zip(first.storages, spec.storages, strict=True))
+        for code in codes:
+            for use in code.uses:
+                if use.storage not in own:  # work space, or the status
+                    own[use.storage] = replace(use.storage)
+            uses = [use._replace(storage=own[use.storage]) for use in code.uses]
+            yield spec, code._replace(uses=uses)

@@ -1,0 +1,61 @@
+"""The tiled matrix product, on cooperative matrices where it can be and on FMAs elsewhere."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from onnx2gpu.codegen.kernels.operands import write_loader, write_store
+from onnx2gpu.codegen.source import Code, Source
+from onnx2gpu.graph.contraction import MatMul
+from onnx2gpu.graph.dtypes import FLOAT32
+from onnx2gpu.graph.sizes import Size, ceil_div, product, require, round_up
+from onnx2gpu.planner.mma.engine import Tile
+from onnx2gpu.planner.spec import KernelSpec
+from onnx2gpu.planner.storage import Storage
+from onnx2gpu_runtime.plan import Role
+
+
+def write(spec: KernelSpec) -> Iterator[Code]:
+    source = Source(spec.capabilities)
+    (node,) = spec.anchors
+    assert isinstance(node, MatMul)
+    batch, (rows, columns) = node.shape[:-2], node.shape[-2:]
+    tile = spec.tile
+    parameters = write_tile(spec, source, node, tile)
+    tiled = round_up(rows, tile.rows), round_up(columns, tile.columns)
+    parameters["scatters"] = write_store(spec, source, node, tile.engine.lanes, *tiled)
+
+    tiles = product(batch) * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+    bindings = {}
+    if tile.splits > 1:
+        partials = Storage(Role.SCRATCH, FLOAT32, (tiles, tile.splits, tile.rows, tile.columns))
+        bindings = source.hand_over(partials, tiles)
+    yield source.render(
+        "matmul", tiles * tile.splits, operations=operations(node), hand_over=bindings, **parameters
+    )
+
+
+def write_tile(spec: KernelSpec, source: Source, node: MatMul, tile: Tile) -> dict[str, Any]:
+    """Write the loaders that `tile.glsl` calls, and return its parameters."""
+    engine, steps = tile.engine, ceil_div(node.inputs[0].shape[-1], tile.depth)
+    require(steps >= tile.splits)
+    slicing = engine.slicing(tile, steps)
+    return {
+        "threads": tile.threads,
+        "subgroup": engine.team if engine.matrix_type else None,
+        "matrix_type": engine.matrix_type,
+        "engine": engine,
+        "tile": tile,
+        "rows": node.shape[-2],
+        "columns": node.shape[-1],
+        "steps": steps,
+        "refetches": not isinstance(steps, int) or steps > tile.splits,
+        "operands": {
+            name: write_loader(spec, source, name, x, node.shape[:-2], engine, slicing, rows)
+            for name, x, rows in zip("ab", node.inputs, (tile.rows, tile.columns), strict=True)
+        },
+        "type": source.type(node.dtype),
+    }
+
+
+def operations(node: MatMul) -> Size:
+    return node.size * node.inputs[0].shape[-1] * 2

@@ -1,0 +1,116 @@
+"""The loaders of a product's operands, and the store of its result."""
+
+from typing import NamedTuple
+
+from onnx2gpu.codegen.epilogue import write_epilogue
+from onnx2gpu.codegen.functions import Function
+from onnx2gpu.codegen.ranges import fits_half
+from onnx2gpu.codegen.source import Source
+from onnx2gpu.graph.contraction import MatMul
+from onnx2gpu.graph.dtypes import FLOAT16
+from onnx2gpu.graph.movement import Position, unflatten_position
+from onnx2gpu.graph.sizes import Shape, Size, product, same
+from onnx2gpu.graph.tensor import Tensor
+from onnx2gpu.planner.mma.engine import Engine, Slicing
+from onnx2gpu.planner.positions import (
+    LANE,
+    below,
+    broadcast_source,
+    start_of_vector,
+    variable,
+    varies,
+)
+from onnx2gpu.planner.spec import KernelSpec
+from onnx2gpu.planner.storage import SlicedLayout
+from onnx2gpu.planner.values import Load, Provided, loads
+
+
+class Loader(NamedTuple):
+    """How a template should use one."""
+
+    last_row: Size | None
+    """None if no tile hangs over it."""
+    moves_halves: bool
+    """Whether it gives eight 16-bit values as they are stored, and not an array of numbers."""
+    parts: int = 1
+    """How many parts of each number are stored apart."""
+    may_overflow: bool = False
+    scattered: bool = False
+    """Whether neighbours along K lie apart in memory."""
+
+
+def write_loader(
+    spec: KernelSpec,
+    source: Source,
+    name: str,
+    x: Tensor,
+    batch: Shape,
+    engine: Engine,
+    slicing: Slicing,
+    tile_rows: int,
+) -> Loader:
+    """Write `load_NAME`, which reads a vector of a slice along K. Past K it gives zeros."""
+    lanes, (rows, depth), (runs, phases, slice_depth) = engine.lanes, x.shape[-2:], slicing
+    last_row = None if same(rows % tile_rows, 0) else rows - 1
+    lane = variable(LANE, lanes)
+    item = broadcast_source(batch_position(batch), batch, x.shape[:-2])
+    number, row = variable("run", runs) * phases + variable("phase", phases), variable("row", rows)
+    offset = variable("vector", slice_depth // lanes) * lanes + lane
+    parameters = ["item", "row", "run", "phase", "vector", "part"]
+    function = Function(source, f"load_{name}", parameters, lane, lanes, prefetches=True)
+
+    if (storage := spec.operands.get(x)) and isinstance(storage.layout, SlicedLayout):
+        position = (*item, number, variable("part", engine.parts), row, offset)
+        address = storage.layout.slice_address(position, x.shape)
+        function.returns_halves(Load(x.dtype, storage, address, below(number * slice_depth, depth)))
+        return Loader(last_row, moves_halves=True, parts=engine.parts)
+
+    k = number * slice_depth + offset
+    value = spec.evaluator().masked(x, (*item, row, k), below(k, depth), 0)
+    in_half = engine.matrix_type == "float16_t"
+    moves_halves = in_half and function.moves_halves(value)
+    if moves_halves:
+        function.returns_halves(value)
+    else:
+        function.returns(value)
+    is_half_weight = x.is_fixed and x.dtype == FLOAT16  # which is as the model rounds it
+    if may_overflow := in_half and not is_half_weight and not fits_half(value):
+        source.enable_reports()
+    scattered = any(_is_scattered(load.address, lane) for load in loads(value))
+    return Loader(last_row, moves_halves, 1, may_overflow, scattered)
+
+
+def write_store(
+    spec: KernelSpec,
+    source: Source,
+    node: MatMul,
+    lanes: int,
+    tiled_rows: Size,
+    tiled_columns: Size,
+) -> bool:
+    """Write `store`, which takes a vector of totals from anywhere in the tiles.
+
+    Returns whether it scatters them.
+    """
+    rows, columns = node.shape[-2:]
+    lane = variable(LANE, lanes)
+    row, vector = variable("row", tiled_rows), variable("vector", tiled_columns // lanes)
+    column = vector * lanes + lane
+    parameters = ["item", "row", "vector", f"{source.type(node.dtype)} totals[{lanes}]"]
+    address = write_epilogue(
+        spec,
+        Function(source, "store", parameters, lane, lanes, prefetches=True),
+        {node: Provided(node.dtype, "totals")},
+        (*batch_position(node.shape[:-2]), row, column),
+        guard=below(row, rows) + below(vector * lanes, columns),
+        overhang=below(column, columns),
+    )
+    return _is_scattered(address, lane)
+
+
+def _is_scattered(address: Size, lane: Size) -> bool:
+    return varies(address) and start_of_vector(address, lane) is None
+
+
+def batch_position(batch: Shape) -> Position:
+    return unflatten_position(variable("item", product(batch)), batch)

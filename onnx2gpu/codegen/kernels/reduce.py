@@ -1,0 +1,118 @@
+"""Reductions, several in turn over the same rows for softmax and the normalisations."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from onnx2gpu.codegen import scalar_text
+from onnx2gpu.codegen.epilogue import write_epilogue
+from onnx2gpu.codegen.functions import Function
+from onnx2gpu.codegen.source import Code, Source
+from onnx2gpu.graph.dtypes import FLOAT32, INT32
+from onnx2gpu.graph.reduction import Reduce, identity
+from onnx2gpu.graph.sizes import Size, ceil_div, hint
+from onnx2gpu.graph.tensor import Tensor
+from onnx2gpu.planner.costs.reduce import BATCH, Sharing, prologue_workers
+from onnx2gpu.planner.kernels.reduce import revisits_rows, rows_of, subgroup_of
+from onnx2gpu.planner.kernels.rows import Rows
+from onnx2gpu.planner.spec import KernelSpec
+from onnx2gpu.planner.storage import Storage
+from onnx2gpu.planner.values import Provided, Value
+from onnx2gpu_runtime.plan import Role
+
+
+class Level(NamedTuple):
+    """One of the small sums that come first, as `prologue.glsl` takes it."""
+
+    rows: int
+    columns: int
+    lanes: int
+    width: int
+    workers: int
+
+
+def write(spec: KernelSpec) -> Iterator[Code]:
+    source, sharing = Source(spec.capabilities), spec.tile
+    threads = sharing.rows * sharing.workers
+    prologue = [_write_level(x, source, i, threads) for i, x in enumerate(spec.producers)]
+    stages = [x for x in spec.anchors if isinstance(x, Reduce)]
+    rows = rows_of(spec)
+
+    provided: dict[Tensor, Value] = {}
+    for number, stage in enumerate(stages):
+        _write_load(spec, _by_column(source, f"load{number}", rows), rows, stage, provided)
+        provided[stage] = Provided(stage.dtype, f"reduced{number}", varies=not rows.along_row)
+    if stores_rows := revisits_rows(spec):
+        function = _by_column(source, "store", rows)
+        write_epilogue(spec, function, provided, rows.position, (), rows.guard)
+    else:
+        function = Function(source, "store", ["row"], rows.result_lane, rows.width)
+        write_epilogue(spec, function, provided, rows.result_position, (), rows.rows.guard)
+
+    row_groups, subgroup = ceil_div(rows.rows.count, sharing.rows), subgroup_of(spec)
+    bindings = {}
+    if sharing.splits > 1:
+        partials = _partials(stages[0], row_groups, sharing, rows.width)
+        bindings = source.hand_over(partials, row_groups)
+    batch = min(BATCH, ceil_div(hint(rows.columns.count), sharing.workers * sharing.splits))
+    yield source.render(
+        "reduce",
+        row_groups * sharing.splits,
+        threads,
+        subgroup if subgroup and threads % subgroup == 0 else None,
+        rows=rows.rows.count,
+        columns=rows.columns.count,
+        sharing=sharing,
+        along_row=rows.along_row,
+        lanes=rows.lanes,
+        width=rows.width,
+        batch=1 if spec.capabilities.software else batch,
+        software=spec.capabilities.software,
+        stores_rows=stores_rows,
+        stages=[_stage(source, stage) for stage in stages],
+        hand_over=bindings,
+        prologue=prologue,
+    )
+
+
+def _by_column(source: Source, name: str, rows: Rows) -> Function:
+    return Function(source, name, ["row", "column"], rows.lane, rows.lanes)
+
+
+def _write_load(
+    spec: KernelSpec,
+    function: Function,
+    rows: Rows,
+    stage: Reduce,
+    provided: Mapping[Tensor, Value],
+) -> None:
+    fill = identity(stage.combiner, stage.dtype)
+    evaluator = spec.evaluator(provided)
+    function.returns(evaluator.masked(stage.inputs[0], rows.position, rows.guard, fill))
+
+
+def _write_level(spec: KernelSpec, source: Source, number: int, threads: int) -> Level:
+    (node,) = spec.anchors
+    assert isinstance(node, Reduce)
+    # Longer vectors along a row would meet in the banks of shared memory.
+    rows = Rows(spec, most_lanes=(8, 4))
+    _write_load(spec, _by_column(source, f"terms{number}", rows), rows, node, {})
+    parameters = ["row", f"float sums[{rows.width}]"]
+    keep = Function(source, f"keep{number}", parameters, rows.result_lane, rows.width)
+    sums = Provided(node.dtype, "sums", varies=not rows.along_row)
+    write_epilogue(spec, keep, {node: sums}, rows.result_position, (), rows.rows.guard)
+    counts = int(rows.rows.count), int(rows.columns.count)
+    workers = prologue_workers(*counts, threads, spec.options.target)
+    return Level(*counts, rows.lanes, rows.width, workers)
+
+
+def _stage(source: Source, stage: Reduce) -> dict[str, str]:
+    return {
+        "type": source.type(stage.dtype),
+        "identity": scalar_text.literal(identity(stage.combiner, stage.dtype), stage.dtype),
+        "combine": scalar_text.call(stage.combiner, stage.dtype, stage.dtype, ["a", "b"]),
+    }
+
+
+def _partials(stage: Reduce, row_groups: Size, sharing: Sharing, width: int) -> Storage:
+    dtype = stage.dtype if stage.dtype.itemsize >= FLOAT32.itemsize else INT32
+    return Storage(Role.SCRATCH, dtype, (row_groups, sharing.splits, sharing.rows, width))

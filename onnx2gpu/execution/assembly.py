@@ -1,0 +1,60 @@
+"""Compiles a trace into a segment."""
+
+from onnx2gpu.compiler import Compilation, compile_graph
+from onnx2gpu.execution.fixed import describe, is_lazy_weight
+from onnx2gpu.execution.segment import Argument, Evaluated, Fixed, Output, Segment, Source
+from onnx2gpu.execution.splitting import Trace
+from onnx2gpu.graph.formulas import FormulaTable
+from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Sizes, Tensor
+from onnx2gpu.importer.tracer import Opaque, Traced
+from onnx2gpu.planner.options import Options
+from onnx2gpu_runtime.plan import Role
+
+
+def assemble(
+    trace: Trace, wanted_on_host: frozenset[str], options: Options
+) -> tuple[Segment, Compilation]:
+    arguments, table = trace.arguments, FormulaTable()
+    roles: dict[Tensor, Role] = {}
+    numbers: dict[Tensor, int] = {}
+
+    def source(x: Traced, is_wanted_on_host: bool) -> Source:
+        if x is None or isinstance(x, Opaque) or x in arguments.places:
+            return Argument(None if x is None else arguments.places[x])
+        if isinstance(x, Constant) or (not is_wanted_on_host and is_lazy_weight(x)):
+            return Fixed(describe(x))
+        if x.is_empty or isinstance(x, Sizes):
+            elements = x.elements.flat if isinstance(x, Sizes) else ()
+            return Evaluated(
+                tuple(map(table.add, x.shape)), tuple(map(table.add, elements)), x.dtype
+            )
+        # The host often needs a tiny result next. One with an open length may not stay tiny.
+        if is_wanted_on_host or (isinstance(x.size, int) and x.size <= MAX_SIZES):
+            roles[x] = Role.OUTPUT
+        roles.setdefault(x, Role.DEVICE_OUTPUT)
+        return Output(numbers.setdefault(x, len(numbers)))
+
+    on_host = wanted_on_host | trace.read_back
+    results = tuple((name, source(x, name in on_host)) for name, x in trace.results.items())
+    compilation = compile_graph(roles, options, table)
+    # Labels outlive this trace, and formulas of different traces cannot be compared.
+    open_axes: dict[str, dict[int, object]] = {
+        name: {axis: hash(n) for axis, n in enumerate(x.shape) if not isinstance(n, int)}
+        for name, x in trace.results.items()
+        if isinstance(x, Tensor)
+    }
+    segment = Segment(
+        arguments.signature,
+        table.formulas(arguments.scope),
+        compilation.executable,
+        tuple(arguments.places[x] for x in compilation.inputs),
+        results,
+        open_axes,
+        trace.end,
+        trace.read_back,
+        trace.hands_over,
+        options.half,
+        options.wide,
+        dict(options.tuned),
+    )
+    return segment, compilation

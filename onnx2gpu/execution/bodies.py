@@ -1,0 +1,39 @@
+"""The bodies of a model that calls run, and what is worked out once about each."""
+
+from dataclasses import replace
+from functools import cache
+from typing import TypeAlias
+
+from onnx2gpu.execution.splitting import last_uses
+from onnx2gpu.importer.constants import initializer_tensor
+from onnx2gpu.model import Body, Model, Node
+
+TO_HOST = Body(("\0in",), ("\0out",), (Node("constant", "Identity", 1, ("\0in",), ("\0out",)),))
+"""Computes a constant that was left to the device, and reads it back."""
+
+Site: TypeAlias = tuple[Body, int, frozenset[str], frozenset[str], bool]
+"""Where a segment starts: a body, the first node, the overridden initializers, what was just read
+back for it, and whether to assume `finite_inputs`."""
+
+
+class Bodies:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.constant = cache(lambda name: initializer_tensor(name, model.initializers[name]))
+        self.last_uses = cache(last_uses)
+        self._on_host = {body: frozenset(body.outputs) for body in (model.body, TO_HOST)}
+        self._selections = {(model.body.outputs, self._on_host[model.body]): model.body}
+
+    def selection(self, outputs: tuple[str, ...], on_host: frozenset[str]) -> Body:
+        """The model's body, planned for only these outputs, and to read back only some."""
+        new = replace(self.model.body, outputs=outputs)
+        body = self._selections.setdefault((outputs, on_host), new)
+        self._on_host[body] = on_host
+        return body
+
+    def is_main(self, body: Body) -> bool:
+        return body in self._on_host and body is not TO_HOST
+
+    def on_host(self, body: Body) -> frozenset[str]:
+        """The outputs that the caller takes as NumPy arrays."""
+        return self._on_host.get(body, frozenset())

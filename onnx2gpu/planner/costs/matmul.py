@@ -1,0 +1,148 @@
+"""Ranks the tiles for a product by a model of the time that each takes.
+
+The model counts what a multiprocessor must load, stage and multiply, and the latencies that it
+cannot hide.
+"""
+
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx2gpu.planner.mma.engine import Engine, Tile
+from onnx2gpu.targets import MatmulRates, Target
+from onnx2gpu_runtime.plan import Array
+
+CANDIDATES = 48
+SPLITS = (1, 2, 3, 4, 6, 8, 16)
+
+
+class Reading(NamedTuple):
+    """What it takes to load one vector of an operand."""
+
+    loads: int
+    itemsize: int
+    is_weight: bool
+    is_window: bool
+
+
+class Problem(NamedTuple):
+    items: int
+    rows: int
+    columns: int
+    depth: int
+    engine: Engine
+    can_split: bool
+    readings: tuple[Reading, Reading]
+    period: int
+    """As `MatMul.period`."""
+
+
+@lru_cache(4096)
+def candidates(problem: Problem, likely_rows: tuple[int, ...], target: Target) -> list[Tile]:
+    """The best few over some numbers of rows, best first."""
+    options, table = _table(problem.engine, target)
+    rates = target.matmul[problem.engine.name]
+    splits = np.array(SPLITS if problem.can_split else [1])[:, None]
+    variants = (problem._replace(rows=rows) for rows in likely_rows)
+    cost = np.log([cycles(variant, table, splits, target, rates) for variant in variants]).sum(0)
+    order = np.argsort(cost, axis=None, kind="stable")[:CANDIDATES]
+    best = (divmod(index, len(options)) for index in order if np.isfinite(cost.flat[index]))
+    return [replace(options[tile], splits=SPLITS[split]) for split, tile in best]
+
+
+def tabulate(options: list[Tile]) -> Array:
+    rows = [
+        (
+            t.rows,
+            t.columns,
+            t.depth,
+            t.threads,
+            *t.fragments,
+            *t.teams,
+            t.buffers > 0,
+            t.passes,
+            t.shared_vectors,
+        )
+        for t in options
+    ]
+    return np.array(rows, np.float64).T.copy()
+
+
+@cache
+def _table(engine: Engine, target: Target) -> tuple[list[Tile], Array]:
+    options = engine.tiles(target.capabilities)
+    return options, tabulate(options)
+
+
+def cycles(
+    problem: Problem, table: Array, splits: Array, target: Target, rates: MatmulRates
+) -> Array:
+    """For each tile of a table. Infinite where K is too short for the splits."""
+    rows, columns, depth, threads, down, across, deep, tall, wide, layers, ahead, passes, shared = (
+        table
+    )
+    engine, (a, b), core = problem.engine, problem.readings, target.multiprocessor
+    all_steps = np.ceil(problem.depth / depth)
+    steps = np.ceil(all_steps / splits)
+    count = problem.items * np.ceil(problem.rows / rows) * np.ceil(problem.columns / columns)
+
+    # What a workgroup does in one step. Teams on matrices load for themselves.
+    direct = not engine.stages_operands
+    vectors_a = rows * depth / engine.lanes * (wide if direct else 1)
+    vectors_b = columns * depth / engine.lanes * (tall if direct else 1)
+    loading = issuing = held = np.zeros_like(rows)
+    in_period = (deep % problem.period == 0) & (problem.period > 1)
+    windowing = rates.window * np.where(in_period, rates.in_period, 1)
+    for vectors, reading in ((vectors_a, a), (vectors_b, b)):
+        gathers = reading.loads >= engine.lanes
+        vector_bytes = engine.lanes * reading.itemsize * (1 if gathers else reading.loads)
+        converts = direct and not reading.is_weight and (reading.itemsize > 2 or reading.loads > 1)
+        loading = loading + vectors * (
+            vector_bytes * rates.load_byte + gathers * reading.loads * rates.gather
+        )
+        work = (
+            reading.loads * (rates.address + reading.is_window * windowing + ahead * rates.copy)
+            + converts * rates.convert
+        )
+        issuing = issuing + vectors * work
+        held = held + vectors / threads * (reading.loads if gathers else vector_bytes / 4)
+    if not direct:
+        loading = loading + (rows * wide + columns * tall) * depth * rates.load_byte / 16
+    reuse = rates.window_reuse if a.is_window else 1
+    filling = (rows * a.itemsize * reuse + columns * b.itemsize) * depth * rates.fill_byte
+    multiplying = rows * columns * depth * (2 * engine.parts - 1) * rates.product
+    step = _overlapped(rates, loading, issuing + multiplying, filling)
+
+    results = rows * columns
+    finish = results * (layers * 4 * rates.staged_byte + rates.stored) + rates.group
+    held = held * np.where(ahead, 1, rates.transient)
+    registers = (
+        results * layers / threads + held + rates.registers + 4 * (down + across) * engine.parts
+    )
+    allowed = np.minimum(core.thread_registers, core.registers / threads)
+    spilling = 1 + np.maximum(registers - allowed, 0) * rates.spill
+    resident = np.minimum(
+        core.registers / threads / np.minimum(registers, allowed), core.shared_vectors / shared
+    )
+    load = np.ceil(count * splits / target.cores)
+    waves = np.ceil(load / np.floor(np.clip(resident, 1, core.threads / threads)))
+
+    own_work = (issuing + multiplying) * core.subgroup / threads * rates.serial
+    own_results = np.ceil(results / engine.lanes / threads)
+    latency = (
+        steps * (rates.step + (1 - ahead) * deep * rates.wait + own_work)
+        + passes * rates.band
+        + own_results * rates.result
+    )
+    busy = _overlapped(rates, load * (steps * step + finish), waves * (latency + rates.wave))
+    joining = (splits > 1) * (rates.split + results * (splits + load) * rates.partial)
+    code = deep * (down + across) * (1 + ahead * (steps > 1)) * rates.code
+    return np.where(all_steps >= splits, rates.launch + code + busy * spilling + joining, np.inf)
+
+
+def _overlapped(rates: MatmulRates, *times: Array) -> Array:
+    """Between the longest of some times and their sum."""
+    total: Array = sum(time**rates.overlap for time in times) ** (1 / rates.overlap)
+    return total

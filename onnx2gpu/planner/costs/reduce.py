@@ -1,0 +1,102 @@
+"""The ways to share a reduction among threads, ranked by a model of the time that each takes."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from onnx2gpu.graph.sizes import ceil_div
+from onnx2gpu.targets import ReduceRates, Target
+from onnx2gpu_runtime.capabilities import Capabilities
+
+BATCH = 4
+"""Loads that a thread has in flight."""
+MAX_SPLITS = 1024
+MAX_WORKERS_WITHOUT_SUBGROUPS = 64
+
+
+class Sharing(NamedTuple):
+    rows: int
+    """In a workgroup."""
+    workers: int
+    """Threads of a workgroup on each row."""
+    splits: int
+    """Workgroups on each row."""
+
+
+class Problem(NamedTuple):
+    """Whichever of rows and columns the lanes run along is counted in vectors."""
+
+    rows: int
+    columns: int
+    lanes: int
+    along_row: bool
+    stages: int
+    stores_rows: bool
+    can_split: bool
+
+
+@lru_cache(4096)
+def candidates(
+    problem: Problem, subgroup: int | None, shared_bytes: int, target: Target
+) -> list[Sharing]:
+    capabilities = target.capabilities
+    most_workers = capabilities.max_threads if subgroup else MAX_WORKERS_WITHOUT_SUBGROUPS
+    exchange_bytes = problem.stages * (8 if problem.along_row else 32)
+    most_splits = MAX_SPLITS if problem.can_split else 1
+    # A thread goes round a few loops over its lanes for each of its columns.
+    most_turns = (capabilities.max_loop_iterations or math.inf) / (16 * (problem.stages + 1))
+
+    def rank(sharing: Sharing) -> tuple[float, float]:
+        turns = ceil_div(problem.columns, sharing.workers * sharing.splits)
+        return max(turns - most_turns, 0), cycles(problem, sharing, target, target.reduce)
+
+    options = [
+        Sharing(threads // workers, workers, splits)
+        for threads in thread_counts(capabilities)
+        if threads * exchange_bytes < shared_bytes
+        for workers in _powers_of_two(min(threads, most_workers, 2 * problem.columns - 1))
+        for splits in _powers_of_two(min(most_splits, problem.columns // workers or 1))
+    ]
+    return sorted(options, key=rank)
+
+
+def thread_counts(capabilities: Capabilities) -> list[int]:
+    counts = (64,) if capabilities.software else (128, 256, 512, 1024)
+    return [threads for threads in counts if threads <= capabilities.max_threads]
+
+
+def prologue_workers(rows: int, columns: int, threads: int, target: Target) -> int:
+    """How many threads share each row of a small sum, for the fewest loads and shuffles."""
+
+    def steps(exponent: int) -> int:
+        rounds = ceil_div(rows, threads >> exponent)
+        return rounds * (2 * ceil_div(columns, 1 << exponent) + exponent)
+
+    return 1 << min(range(target.multiprocessor.subgroup.bit_length()), key=steps)
+
+
+def _powers_of_two(limit: int) -> list[int]:
+    return [1 << exponent for exponent in range(limit.bit_length())]
+
+
+def cycles(problem: Problem, sharing: Sharing, target: Target, rates: ReduceRates) -> float:
+    (rows, workers, splits), core = sharing, target.multiprocessor
+    groups = ceil_div(problem.rows, rows) * splits
+    threads = ceil_div(groups, target.cores) * rows * workers
+    turns = ceil_div(problem.columns, workers * splits)
+    revisits = problem.stages - 1 + problem.stores_rows
+
+    width = 1 if problem.along_row else problem.lanes
+    most_neighbours = core.subgroup if problem.along_row else max(core.subgroup // rows, 1)
+    neighbours = min(workers, most_neighbours)
+    shuffles, partners = math.log2(neighbours), workers // neighbours - 1
+    exchange = shuffles * rates.shuffle + (partners > 0) * rates.barrier + partners * rates.partner
+    waits = ceil_div(turns, BATCH) * rates.wait * (1 + revisits * rates.revisit)
+    latency = ceil_div(threads, core.resident_threads) * (waits + problem.stages * exchange)
+
+    run = workers if problem.along_row else min(rows, problem.rows)
+    reading = turns * rates.vector * (1 + rates.scatter / min(run, 8)) * (1 + revisits)
+    exchanging = problem.stages * width * (shuffles + partners * problem.stores_rows)
+    busy = threads * (reading + exchanging * rates.exchange + rates.thread)
+    joining = rates.split + exchange + splits * rates.arrival + rates.wait * (splits // workers)
+    return rates.launch + math.hypot(latency, busy) + (splits > 1) * joining

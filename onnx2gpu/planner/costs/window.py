@@ -1,0 +1,109 @@
+"""The blocks that a window can use, ranked by a model of the time that each takes."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from onnx2gpu.graph.sizes import ceil_div
+from onnx2gpu.targets import Target, WindowRates
+
+THREADS = 128
+ITEMS_WHEN_SHARED = 32
+MAX_UNROLLED_LOADS = 64
+MAX_TOTALS = 64
+"""That a thread keeps in registers."""
+
+
+class Blocking(NamedTuple):
+    height: int
+    width: int
+    lanes: int
+    workers: int
+    """Threads that share a block: one, or one for each line of the window."""
+
+
+class Problem(NamedTuple):
+    """In one dimension, there is a single line."""
+
+    planes: int
+    channels: int
+    output: tuple[int, int]
+    taps: tuple[int, int, int]
+    """Along a line, across lines, and over all further axes."""
+    strides: tuple[int, int]
+    """Across lines, 0 if dilation keeps them from being shared; and along a line."""
+    dilation: int
+    itemsize: int
+    weighted: bool
+    by_pixels: bool
+    """Whether neighbouring threads have neighbouring pixels, to suit a plain layout."""
+
+    def columns(self, width: int) -> list[list[int]]:
+        """For each pixel of a block's line, the input columns of its taps."""
+        taps = range(self.taps[0])
+        return [[x * self.strides[1] + tap * self.dilation for tap in taps] for x in range(width)]
+
+    def offsets(self, width: int) -> list[int]:
+        """The input columns that a block reads."""
+        return sorted(set(itertools.chain(*self.columns(width))))
+
+    def lines(self, height: int) -> int:
+        return (height - 1) * self.strides[0] + self.taps[1]
+
+    def inputs(self, height: int, width: int) -> int:
+        """How many vectors a block reads of each plane."""
+        return self.lines(height) * len(self.offsets(width))
+
+    def can_unroll(self, height: int, width: int) -> bool:
+        """A block of several lines needs that."""
+        return self.strides[0] > 0 and self.inputs(height, width) <= MAX_UNROLLED_LOADS
+
+
+def group_items(blocking: Blocking) -> int:
+    return THREADS if blocking.workers == 1 else ITEMS_WHEN_SHARED
+
+
+def candidates(problem: Problem, target: Target) -> list[Blocking]:
+    capabilities = target.capabilities
+
+    def fits(blocking: Blocking) -> bool:
+        height, width, lanes, workers = blocking
+        if problem.by_pixels and (width > 1 or lanes > 4):
+            return False
+        if height > problem.output[0] or width > problem.output[1]:
+            return height == width == workers == 1
+        if workers > 1:
+            threads = workers * ITEMS_WHEN_SHARED
+            exchanged = threads * width * lanes * max(problem.itemsize, 4)
+            has_room = (
+                threads <= capabilities.max_threads and exchanged <= capabilities.shared_bytes
+            )
+            return has_room and height == 1 and width <= workers
+        unrolls = problem.can_unroll(height, width)
+        return height * width * lanes <= MAX_TOTALS and (height == 1 or unrolls)
+
+    sides = (1, 2) if capabilities.software else (1, 2, 4, 7, 8)
+    lanes = sorted({4, 8 if problem.itemsize < 4 else 4})
+    options = itertools.product(sides, sides, lanes, sorted({1, problem.taps[1]}))
+    return sorted(
+        filter(fits, itertools.starmap(Blocking, options)),
+        key=lambda blocking: cycles(problem, blocking, target, target.window),
+    )
+
+
+def cycles(problem: Problem, blocking: Blocking, target: Target, rates: WindowRates) -> float:
+    height, width, lanes, workers = blocking
+    taps, tap_lines, planes = problem.taps
+    blocks = ceil_div(problem.output[0], height) * ceil_div(problem.output[1], width)
+    items = problem.planes * blocks * ceil_div(problem.channels, lanes)
+    busiest = ceil_div(ceil_div(items, group_items(blocking)), target.cores) * group_items(blocking)
+
+    loads = planes * (problem.inputs(height, width) + problem.weighted * taps * tap_lines)
+    totals = height * width * lanes
+    operations = totals * (taps * tap_lines * planes + 8) + loads * lanes
+    moving = (loads + height * width) * (rates.load + lanes * problem.itemsize * rates.load_byte)
+    work = math.hypot(moving, operations * rates.operation) * (1 + totals * rates.crowding)
+    exchanging = rates.barrier + busiest * totals * workers * rates.exchange if workers > 1 else 0
+    return (
+        rates.launch + (operations + 8 * loads) / workers * rates.code + busiest * work + exchanging
+    )

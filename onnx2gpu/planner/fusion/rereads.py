@@ -1,0 +1,114 @@
+"""Stores the tensors whose readers would spend too long computing them again."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from onnx2gpu.graph.contraction import Packed
+from onnx2gpu.graph.dtypes import is_float
+from onnx2gpu.graph.movement import Concat, Lookup, View
+from onnx2gpu.graph.reduction import Reduce
+from onnx2gpu.graph.sizes import hint
+from onnx2gpu.graph.tensor import Elementwise, Tensor
+from onnx2gpu.planner.fusion.partition import MAX_INLINED, Fusion
+
+CHEAP = 4
+"""This many operations are recomputed by each reader rather than stored."""
+WORTH_A_DISPATCH = 1 << 20
+"""Evaluating fewer elements than this is quicker than an extra dispatch."""
+OPERATIONS_WORTH_A_DISPATCH = 1 << 25
+
+
+class _Reading(NamedTuple):
+    """How a reader evaluates a tensor that is inlined into it."""
+
+    times: float = 1
+    """For each element."""
+    copies: int = 1
+    """Of its code."""
+    by_tiles: bool = False
+    """Whether it is in the loader of a product or window, which should do no arithmetic."""
+
+
+def store_what_is_reread(fusion: Fusion) -> None:
+    operations: dict[Tensor, int] = defaultdict(int)
+    for node in fusion.order:
+        if node not in fusion.stored and node not in fusion.chains:
+            upstream = sum(operations[x] for x in dict.fromkeys(node.inputs))
+            operations[node] = min(upstream + _is_operation(node), MAX_INLINED)
+
+    readings: dict[Tensor, dict[Tensor, _Reading]] = defaultdict(dict)
+    for node in reversed(fusion.order):
+        own = readings.pop(node, {})
+        if node not in fusion.stored and node not in fusion.chains:
+            if _should_store(node, _total(own), operations[node], fusion):
+                fusion.stored.add(_best_place(node, fusion))
+                own = {node: _Reading()}
+        elif node in fusion.stored:
+            own = {node: _Reading()}
+        for x in node.inputs:
+            is_plain = node in fusion.sealed and isinstance(node, Packed)
+            passed = {node: _Reading()} if is_plain else _passed_on(node, x, own)
+            for reader, reading in passed.items():
+                readings[x][reader] = max(reading, readings[x].get(reader, reading))
+
+
+def _is_operation(node: Tensor) -> bool:
+    if isinstance(node, Elementwise):
+        return node.function not in ("copy", "cast", "round_cast")
+    return isinstance(node, Lookup | Concat)
+
+
+def _total(readings: dict[Tensor, _Reading]) -> _Reading:
+    return _Reading(
+        sum(reading.times for reading in readings.values()),
+        sum(reading.copies for reading in readings.values()),
+        any(reading.by_tiles for reading in readings.values()),
+    )
+
+
+def _passed_on(node: Tensor, x: Tensor, own: dict[Tensor, _Reading]) -> dict[Tensor, _Reading]:
+    """Elementwise paths to one reader share their work; each view is a reader of its own."""
+    growth = hint(node.size) / max(hint(x.size), 1)
+    if isinstance(node, Elementwise | Reduce):
+        return {k: r._replace(times=r.times * max(growth, 1)) for k, r in own.items()}
+    total = _total(own)
+    if isinstance(node, Packed):
+        return {node: _Reading(node.rereads, total.copies, by_tiles=True)}
+    return {node: total._replace(times=total.times * (growth if isinstance(node, View) else 1))}
+
+
+def _should_store(node: Tensor, reading: _Reading, operations: int, fusion: Fusion) -> bool:
+    if node.is_fixed or not operations:
+        return False
+    if isinstance(node, View):  # repeated shuffles of a concatenation would pile up
+        base: Tensor = node
+        while isinstance(base, View) and base not in fusion.stored:
+            base = base.inputs[0]
+        return isinstance(base, Concat) and any(isinstance(u, Concat) for u in fusion.users[node])
+    if not _is_operation(node):
+        return False
+    if reading.copies > 1 and reading.copies * operations > MAX_INLINED:
+        return True
+    if reading.times <= 1:
+        return False
+    # Two kernels may round the same formula differently, which `equal` would notice.
+    compared = any(isinstance(u, Elementwise) and u.function == "equal" for u in fusion.users[node])
+    if compared and reading.copies > 1 and is_float(node.dtype):
+        return True
+    repeated = operations * (reading.times - 1) * hint(node.size)
+    if operations > CHEAP and (reading.by_tiles or repeated > OPERATIONS_WORTH_A_DISPATCH):
+        return True
+    heavy = reading.times > 2 and reading.times * hint(node.size) > WORTH_A_DISPATCH
+    return reading.by_tiles and heavy and not isinstance(node, Concat)
+
+
+def _best_place(node: Tensor, fusion: Fusion) -> Tensor:
+    """Store after the views that lead to a product, if there are any, in its layout."""
+    place = node
+    while len(users := fusion.users[place]) == 1 and place not in fusion.stored:
+        place = users[0]
+        if isinstance(place, Packed):
+            return place
+        if not isinstance(place, View) or not place.place:
+            break
+    return node

@@ -1,0 +1,135 @@
+"""Gives each stored tensor a type and a layout, and so forms the kernels.
+
+A producer picks the layout that suits it, and a loader can read any, an element at a time if it
+must. A conversion gets a kernel only where a product would repeat that for long enough to pay.
+"""
+
+from collections.abc import Collection, Mapping
+from functools import cache, partial
+
+from onnx2gpu.graph.contraction import MatMul, Packed
+from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32
+from onnx2gpu.graph.sizes import hint, same
+from onnx2gpu.graph.tensor import Constant, Input, Tensor, ancestry
+from onnx2gpu.planner.fusion import Fusion
+from onnx2gpu.planner.fusion.rereads import WORTH_A_DISPATCH
+from onnx2gpu.planner.kernels import FAMILIES, family_of
+from onnx2gpu.planner.options import Options
+from onnx2gpu.planner.positions import probe
+from onnx2gpu.planner.spec import Kernel, KernelSpec, anchors_of, nodes_of, once_per_form
+from onnx2gpu.planner.storage import PLAIN, SlicedLayout, Storage, vector_layout
+from onnx2gpu.planner.values import is_gather, loads
+from onnx2gpu.planner.weights import weight_storage
+from onnx2gpu_runtime.plan import Role
+
+_LANES = 8
+_MIN_REREADS = 3
+"""Twice that for quantised weights, which are smaller to read as they are."""
+_RESULT_AND_STATUS = 2
+"""The bindings of a kernel that stores halves, besides its operands'."""
+
+
+def place(
+    fusion: Fusion, exact: Collection[Tensor], roles: Mapping[Tensor, Role], options: Options
+) -> list[KernelSpec]:
+    storages: dict[Tensor, Storage] = {}
+    weight = cache(partial(_weight, options))
+    placement = once_per_form(lambda kernel: FAMILIES[kernel.family].place(kernel))
+    needs_conversion = once_per_form(_needs_conversion)
+
+    def kernel_of(result: Tensor) -> Kernel:
+        ancestors = ancestry([result], lambda x: x in storages or _is_weight(x))
+        body = tuple(x for x in ancestors if x is result or not (x in storages or _is_weight(x)))
+        anchors, nodes = anchors_of(body), nodes_of(body)
+        family = family_of(anchors, fusion)
+        engine = FAMILIES[family].engine(anchors, nodes, options)
+        layout = engine.weight_layout if engine else None
+        sliced = {x for y in anchors if layout and isinstance(y, MatMul) for x in y.inputs}
+        operands = {
+            x: storages.get(x) or weight(x, layout if x in sliced else None)
+            for x in ancestors
+            if x is not result and (x in storages or _is_weight(x))
+        }
+        can_report = len(operands) + _RESULT_AND_STATUS <= options.capabilities.max_bindings
+        readers = (x for x in (result, *fusion.users[result]) if isinstance(x, Packed))
+        return Kernel(
+            family,
+            body,
+            operands,
+            fusion.chains.get(result, ()),
+            options,
+            roles.get(result, Role.SCRATCH),
+            may_halve=can_report and result not in exact and options.in_half(result.dtype, nodes),
+            wanted_axis=next((x.axis for x in readers), None),
+            engine=engine,
+        )
+
+    specs = []
+    for node in fusion.order:
+        if isinstance(node, Input):
+            storages[node] = Storage(Role.INPUT, node.dtype, node.shape)
+            continue
+        if node in fusion.stored:
+            kernel = kernel_of(node)
+        elif not (isinstance(node, Packed) and _is_reread(node, fusion)):
+            continue
+        elif converted := _converted(node, fusion, storages, options):
+            storages[node] = converted
+            continue
+        elif not needs_conversion(kernel := kernel_of(node)):
+            continue
+        dtype, layout = placement(kernel)
+        storages[node] = Storage(kernel.role, dtype, node.shape, layout)
+        specs.append(kernel.stored_in(storages[node]))
+    return specs
+
+
+def _is_weight(x: Tensor) -> bool:
+    """Single numbers are literals instead."""
+    source = x.inputs[0] if isinstance(x, Packed) else x
+    return isinstance(source, Constant) and not same(x.size, 1)
+
+
+def _weight(options: Options, x: Tensor, sliced: SlicedLayout | None) -> Storage:
+    if isinstance(x, Constant):
+        return weight_storage(x, x.dtype, PLAIN, x.origin)
+    (weights,) = x.inputs
+    assert isinstance(x, Packed) and isinstance(weights, Constant)
+    if sliced:
+        return weight_storage(weights, sliced.dtype, sliced, x.origin)
+    dtype = FLOAT16 if options.in_half(x.dtype, [x.origin]) else x.dtype
+    return weight_storage(weights, dtype, vector_layout(x.shape, x.axis, _LANES), x.origin)
+
+
+def _is_reread(packed: Packed, fusion: Fusion) -> bool:
+    """Whether a product reads it so often that a conversion could pay."""
+    if _is_weight(packed) or packed in fusion.sealed or not packed.for_tiles:
+        return False
+    return (
+        packed.rereads >= _MIN_REREADS * (2 if packed.is_fixed else 1)
+        and hint(packed.shape[packed.axis]) >= _LANES
+        and packed.rereads * hint(packed.size) > WORTH_A_DISPATCH
+    )
+
+
+def _converted(
+    packed: Packed, fusion: Fusion, storages: Mapping[Tensor, Storage], options: Options
+) -> Storage | None:
+    """The same conversion, if another product has had it made."""
+    in_half = options.in_half(packed.dtype, [packed.origin])
+    for twin in fusion.users[packed.inputs[0]]:
+        stored = storages.get(twin) if isinstance(twin, Packed) else None
+        is_alike = stored and stored.role is Role.SCRATCH and stored.layout.axis == packed.axis
+        if stored and is_alike and (in_half or stored.dtype != FLOAT16):
+            return stored
+    return None
+
+
+def _needs_conversion(kernel: Kernel) -> bool:
+    packed = kernel.result
+    assert isinstance(packed, Packed)
+    position, lane = probe(packed.shape, packed.axis, _LANES)
+    read = list(loads(kernel.evaluator().value(packed, position)))
+    too_wide = kernel.in_half(packed.dtype) and all(x.storage.dtype == FLOAT32 for x in read)
+    # Quantised weights are expanded for the length of one product, and not by each of its tiles.
+    return packed.is_fixed or too_wide or any(is_gather(load, lane, _LANES) for load in read)

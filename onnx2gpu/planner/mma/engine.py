@@ -1,0 +1,132 @@
+"""What every way to multiply tiles provides, and the tiles that it works on."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from onnx2gpu.graph.sizes import Size
+from onnx2gpu.planner.storage import VECTOR_BYTES, SlicedLayout
+from onnx2gpu_runtime.capabilities import Capabilities
+
+
+class TileShapes(NamedTuple):
+    axes: tuple[Sequence[Any], ...]
+    """The choices of fragments along M and N and along K, and of teams along each."""
+    least_threads: int
+    most_threads: int
+
+
+class Slicing(NamedTuple):
+    """K as runs of slices. A template unrolls the phases of a run, so each is a constant."""
+
+    runs: Size
+    phases: int
+    depth: int
+    """Of a slice."""
+
+
+@dataclass(frozen=True)
+class Engine(ABC):
+    """Multiplies fragments of `rows` by `depth` and `columns` by `depth`."""
+
+    name: ClassVar[str]
+    """Of its include in `shaders/mma/`, and of its rates in a target."""
+    stages_operands: ClassVar[bool]
+    """Whether a workgroup loads its operands together, into shared memory."""
+    shapes: ClassVar[TileShapes]
+    software_shapes: ClassVar[TileShapes]
+    """Small shaders compile sooner on a software driver, and run no slower."""
+
+    rows: int
+    columns: int
+    depth: int
+    """Of a slice, which is as many fragments as make whole vectors for each thread."""
+    team: int
+    """The threads that multiply one fragment."""
+    lanes: int
+    """The elements of a vector that a thread loads."""
+    matrix_type: str | None = None
+    """The type of its cooperative matrices, if it has any."""
+    parts: int = 1
+    """Float32 goes on matrices as two bfloat16 parts, the value and its rounding error."""
+
+    @property
+    def weight_layout(self) -> SlicedLayout | None:
+        """How constant operands must be stored, unless any layout will do."""
+        return None
+
+    @abstractmethod
+    def slicing(self, tile: "Tile", steps: Size) -> Slicing:
+        """How its include numbers the slices of K."""
+
+    @abstractmethod
+    def variants(self, tile: "Tile", passes: Sequence[int], limit: int) -> Iterable["Tile"]:
+        """The tile with each choice of buffers and passes worth trying, in `limit` vectors."""
+
+    def tiles(self, capabilities: Capabilities) -> list["Tile"]:
+        """All that fit the device."""
+        shapes = self.software_shapes if capabilities.software else self.shapes
+        most_threads = min(shapes.most_threads, capabilities.max_threads)
+        limit = capabilities.shared_bytes // VECTOR_BYTES - 1  # one is for `last_arrival.glsl`
+        found: list[Tile] = []
+        for (down, across), deep, *teams in itertools.product(*shapes.axes):
+            threads = self.team * math.prod(teams)
+            vectors = self.columns * across * teams[1] // self.lanes
+            if shapes.least_threads <= threads <= most_threads and threads % vectors == 0:
+                tile = Tile(self, (down, across, deep), tuple(teams), buffers=0, passes=1)
+                passes = [n for n in range(1, down + 1) if down % n == 0]
+                found += self.variants(tile, passes, limit)
+        return found
+
+
+@dataclass(frozen=True)
+class Tile:
+    engine: Engine = field(repr=False)
+    fragments: tuple[int, int, int]
+    """For each team in each step: along M, N and K."""
+    teams: tuple[int, int, int]
+    """In the workgroup: along M, N and K."""
+    buffers: int
+    """Steps of the operands that are loaded ahead: into registers for matrices, and else into
+    shared memory."""
+    passes: int
+    """The results leave through shared memory, in this many bands of rows."""
+    splits: int = 1
+    """Workgroups that share K."""
+
+    def having(self, buffers: int, passes: int) -> "Tile":
+        return Tile(self.engine, self.fragments, self.teams, buffers, passes)
+
+    @property
+    def rows(self) -> int:
+        return self.engine.rows * self.fragments[0] * self.teams[0]
+
+    @property
+    def columns(self) -> int:
+        return self.engine.columns * self.fragments[1] * self.teams[1]
+
+    @property
+    def depth(self) -> int:
+        return self.engine.depth * self.fragments[2] * self.teams[2]
+
+    @property
+    def threads(self) -> int:
+        return self.engine.team * math.prod(self.teams)
+
+    @property
+    def operand_stride(self) -> int:
+        """In vectors. Odd, so that neighbouring rows lie in different banks."""
+        return self.depth // self.engine.lanes | 1
+
+    @property
+    def result_stride(self) -> int:
+        return self.columns // 4 | 1
+
+    @property
+    def shared_vectors(self) -> int:
+        staged = self.buffers if self.engine.stages_operands else 0
+        operands = staged * (self.rows + self.columns) * self.operand_stride
+        return max(operands, self.teams[2] * self.rows // self.passes * self.result_stride)

@@ -1,0 +1,137 @@
+"""Subgroups multiply cooperative matrices, whose elements each thread loads from memory."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, reduce
+
+from onnx2gpu.graph.contraction import MatMul
+from onnx2gpu.graph.dtypes import is_float
+from onnx2gpu.graph.sizes import Size, hint
+from onnx2gpu.planner.mma.engine import Engine, Slicing, Tile, TileShapes
+from onnx2gpu.planner.storage import SlicedLayout
+from onnx2gpu_runtime.capabilities import Capabilities, FragmentLayout, MatrixUnit
+
+MATRIX_LANES = 8
+MIN_PRODUCTS_IN_PARTS = 1 << 24
+"""Smaller float32 products take no longer on FMAs, which are more exact."""
+MIN_PRODUCTS_IN_ATTENTION = 1 << 18
+"""There, matrices also save two dispatches."""
+TYPICAL_OPEN_SIZE = 4096
+
+_FRAGMENTS = list(itertools.product((1, 2, 3, 4), (1, 2, 4)))
+_MOST_HELD_FRAGMENTS = 21
+"""Of both operands in a step. More would not fit in registers."""
+_LEAST_TO_WAIT, _MOST_TO_PREFETCH = 4, 12
+"""Fragments of results. With fewer, a team has too little work to hide its loads behind, and with
+more, too few registers to hold them in."""
+_MODEST_VECTORS = 5
+"""Of shared memory for each thread. More would crowd out the cache."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """What a thread loads of one operand's fragment, as (row, vector along K)."""
+
+    thread_bits: tuple[tuple[int, int], ...]
+    """What each bit of the thread's number in its subgroup adds to all of `vectors`."""
+    vectors: tuple[tuple[int, int], ...]
+    elements: tuple[tuple[int, int], ...]
+    """For each element of a fragment, which of `vectors` has it and, in the first, which lane."""
+
+
+@dataclass(frozen=True)
+class Fragments(Engine):
+    name = "fragments"
+    stages_operands = False
+    shapes = TileShapes(
+        (_FRAGMENTS, (1, 2, 3, 4), (1, 2, 4, 8), (1, 2, 4), (1, 2, 3, 4, 6, 8, 16)), 64, 512
+    )
+    software_shapes = TileShapes(([(1, 1)], (1,), (1, 2, 4), (1, 2, 4), (1, 2)), 1, 128)
+
+    slice_fragments: int = 1
+    shares: tuple[Share, ...] = ()
+    """Of A and of B."""
+
+    @property
+    def weight_layout(self) -> SlicedLayout:
+        return SlicedLayout(depth=self.depth, parts=self.parts)
+
+    def slicing(self, tile: Tile, steps: Size) -> Slicing:
+        return Slicing(steps * tile.teams[2], tile.fragments[2], self.depth)
+
+    def variants(self, tile: Tile, passes: Sequence[int], limit: int) -> Iterable[Tile]:
+        down, across, deep = tile.fragments
+        if deep * (down + across) > _MOST_HELD_FRAGMENTS:
+            return []
+        prefetching = [1] * (down * across <= _MOST_TO_PREFETCH)
+        waiting = [0] * (deep % 2 and down * across >= _LEAST_TO_WAIT)
+        modest = min(_MODEST_VECTORS * tile.threads, limit)
+        fewest = next((n for n in passes if tile.having(0, n).shared_vectors <= modest), down)
+        options = (tile.having(buffers, fewest) for buffers in prefetching + waiting)
+        return [option for option in options if option.shared_vectors <= limit]
+
+
+def offer(
+    product: MatMul, in_half: bool, capabilities: Capabilities, in_attention: bool = False
+) -> Fragments | None:
+    matrix, subgroup = capabilities.matrix, capabilities.subgroup_size
+    if not (matrix and subgroup and is_float(product.dtype)):
+        return None
+    least = MIN_PRODUCTS_IN_ATTENTION if in_attention else MIN_PRODUCTS_IN_PARTS
+    if in_half or (matrix.bfloat16 and _count(product) >= least):
+        return _engine(matrix, subgroup, in_half)
+    return None
+
+
+def _count(product: MatMul) -> int:
+    sizes = (*product.shape, product.inputs[0].shape[-1])
+    fixed = [size for size in sizes if isinstance(size, int)]
+    if len(fixed) < len(sizes) and any(x.is_fixed for x in product.inputs):
+        # Every plan must decide alike, or a session would hold its weights in both layouts.
+        return math.prod(fixed) * TYPICAL_OPEN_SIZE
+    return math.prod(map(hint, sizes))
+
+
+@cache
+def _engine(unit: MatrixUnit, subgroup: int, half: bool) -> Fragments:
+    """Deal out K so that what a thread holds of a few fragments is contiguous in memory.
+
+    A product may take K in any order, so long as both operands agree. The bits of k that run
+    through a thread's own elements in both become the lane, together with the fragment's number.
+    The other bits become the vector.
+    """
+    own = (reduce(operator.or_, (k for _, k in layout.elements)) for layout in unit.layouts)
+    shared = reduce(operator.and_, own)
+    k_bits = [1 << i for i in range(unit.depth.bit_length() - 1)]
+    lane_bits = [bit for bit in k_bits if bit & shared][: MATRIX_LANES.bit_length() - 1]
+    vector_bits = [bit for bit in k_bits if bit not in lane_bits]
+
+    def share(layout: FragmentLayout) -> Share:
+        places = [(row, _gathered(k, vector_bits)) for row, k in layout.elements]
+        vectors = tuple(dict.fromkeys(places))
+        lanes = (_gathered(k, lane_bits) for _, k in layout.elements)
+        return Share(
+            tuple((row, _gathered(k, vector_bits)) for row, k in layout.thread_bits),
+            vectors,
+            tuple(zip(map(vectors.index, places), lanes, strict=True)),
+        )
+
+    fragments = MATRIX_LANES >> len(lane_bits)
+    return Fragments(
+        unit.rows,
+        unit.columns,
+        unit.depth * fragments,
+        subgroup,
+        MATRIX_LANES,
+        matrix_type="float16_t" if half else "bfloat16_t",
+        parts=1 if half else 2,
+        slice_fragments=fragments,
+        shares=tuple(map(share, unit.layouts)),
+    )
+
+
+def _gathered(number: int, bits: list[int]) -> int:
+    return sum(1 << position for position, bit in enumerate(bits) if number & bit)

@@ -1,0 +1,27 @@
+"""Gives each kernel its tile: the one that tuning found, or else the cost model's first."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnx2gpu.graph.digest import digest
+from onnx2gpu.planner.kernels import FAMILIES
+from onnx2gpu.planner.kernels.family import Ranked
+from onnx2gpu.planner.options import Options
+from onnx2gpu.planner.spec import Choice, KernelSpec, once_per_form
+
+
+def choose_tiles(specs: Sequence[KernelSpec]) -> list[KernelSpec]:
+    @once_per_form
+    def choice(spec: KernelSpec) -> Choice | None:
+        rank = FAMILIES[spec.family].rank
+        return choose(rank(spec), spec.options) if rank else None
+
+    return [replace(spec, choice=choice(spec)) for spec in specs]
+
+
+def choose(ranked: Ranked, options: Options) -> Choice:
+    problem, candidates = ranked
+    key, taken = digest(problem), candidates[0]
+    if wanted := options.tuned.get(key):
+        taken = next((option for option in candidates if repr(option) == wanted), taken)
+    return Choice(key, problem, candidates, taken)

@@ -1,0 +1,141 @@
+"""What the cost models know of a class of GPU. Each class is a TOML file in this folder.
+
+Times are in cycles. `benchmarks/fit_costs.py` fits the rates to a device.
+"""
+
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+from onnx2gpu_runtime.capabilities import Capabilities
+
+
+class Multiprocessor(NamedTuple):
+    subgroup: int
+    """Threads that run in step."""
+    registers: int
+    thread_registers: int
+    """The most that one thread can have."""
+    shared_vectors: int
+    threads: int
+    """The most that can be resident."""
+    resident_threads: int
+    """How many are, in a kernel that needs few registers."""
+    busy_threads: int
+    """So many hide the latency of memory in a streaming kernel."""
+    busy_subgroups: int
+    """So many keep the matrix units busy."""
+
+
+class MatmulRates(NamedTuple):
+    launch: float
+    group: float
+    wave: float
+    step: float
+    wait: float
+    band: float
+    result: float
+    serial: float
+    load_byte: float
+    gather: float
+    address: float
+    window: float
+    in_period: float
+    copy: float
+    convert: float
+    fill_byte: float
+    window_reuse: float
+    product: float
+    staged_byte: float
+    stored: float
+    split: float
+    partial: float
+    spill: float
+    registers: float
+    transient: float
+    code: float
+    overlap: float
+
+
+class WindowRates(NamedTuple):
+    launch: float
+    code: float
+    load: float
+    load_byte: float
+    operation: float
+    exchange: float
+    barrier: float
+    crowding: float
+
+
+class PatchRates(NamedTuple):
+    launch: float
+    product: float
+    """A factor on the cycles that the tile's own model gives."""
+    code: float
+    load: float
+    operation: float
+    pixel: float
+    wave: float
+
+
+class ReduceRates(NamedTuple):
+    launch: float
+    wait: float
+    shuffle: float
+    barrier: float
+    partner: float
+    vector: float
+    revisit: float
+    scatter: float
+    exchange: float
+    thread: float
+    split: float
+    arrival: float
+
+
+class RecurrentRates(NamedTuple):
+    launch: float
+    bytes_per_cycle: float
+    products_per_cycle: float
+    """For a multiprocessor, as is the last."""
+    product: float
+    partial: float
+    """For a thread, as is the last."""
+    held_weights: int
+    """What a thread has registers for, beside its sums."""
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A device's limits, with the figures of its class."""
+
+    capabilities: Capabilities
+    multiprocessor: Multiprocessor
+    matmul: dict[str, MatmulRates]
+    """By `Engine.name`."""
+    window: WindowRates
+    patch: PatchRates
+    reduce: ReduceRates
+    recurrent: RecurrentRates
+
+    @property
+    def cores(self) -> int:
+        return self.capabilities.multiprocessors
+
+
+@cache
+def target_for(capabilities: Capabilities) -> Target:
+    """Only one class has been measured, and it stands in for the others."""
+    data = tomllib.loads(files(__name__).joinpath("hopper.toml").read_text(encoding="utf-8"))
+    return Target(
+        capabilities,
+        Multiprocessor(**data["multiprocessor"]),
+        {engine: MatmulRates(**rates) for engine, rates in data["matmul"].items()},
+        WindowRates(**data["window"]),
+        PatchRates(**data["patch"]),
+        ReduceRates(**data["reduce"]),
+        RecurrentRates(**data["recurrent"]),
+    )
