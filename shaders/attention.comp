@@ -1,17 +1,17 @@
 // Attention over blocks of keys, with a running maximum and sum for the softmax.
 //
-// A team is a subgroup. For each block it multiplies its queries by the keys, passes the products
+// A warp is a subgroup. For each block it multiplies its queries by the keys, passes the products
 // through shared memory to take them up as its next operand, turns them into weights, and adds
-// the weighted values to its results. Layers of teams share the blocks, and join at the end.
+// the weighted values to its results. Key warps share the blocks, and join at the end.
 
 const int LANES = {{ engine.lanes }};
-const int PARTS = {{ engine.parts }};
+const int LIMBS = {{ engine.limbs }};
 const ivec3 FRAGMENT = ivec3({{ engine.rows }}, {{ engine.columns }}, {{ engine.depth }});
-const int FRAGMENTS = {{ sharing.fragments }};
-const int TEAMS = {{ sharing.teams }};
-const int LAYERS = {{ sharing.layers }};
-const int TEAM_ROWS = FRAGMENTS * FRAGMENT.x;
-const int ROWS = TEAMS * TEAM_ROWS;
+const int FRAGMENTS = {{ tile.fragments }};
+const int QUERY_WARPS = {{ tile.query_warps }};
+const int KEY_WARPS = {{ tile.key_warps }};
+const int WARP_ROWS = FRAGMENTS * FRAGMENT.x;
+const int ROWS = QUERY_WARPS * WARP_ROWS;
 const int QUERY_SLICES = {{ slices }};
 const int KEY_FRAGMENTS = FRAGMENT.z / FRAGMENT.y;
 const int VALUE_FRAGMENTS = {{ width }} / FRAGMENT.y;
@@ -22,10 +22,10 @@ const float LOWEST = -3.4028234e38;
 #define BLOCKS {{ size(blocks) }}
 #define REPEAT [[{{ unroll_on_gpu }}]]
 
-// Each has a row for every query of every team.
-shared vec4 staged[LAYERS * ROWS * ROW_STRIDE];
-shared float factors[LAYERS * ROWS];
-shared vec2 statistics[LAYERS * ROWS];
+// Each has a row for every query of every warp.
+shared vec4 staged[KEY_WARPS * ROWS * ROW_STRIDE];
+shared float factors[KEY_WARPS * ROWS];
+shared vec2 statistics[KEY_WARPS * ROWS];
 
 {{ functions }}
 {% include "fragments.glsl" %}
@@ -98,7 +98,7 @@ SliceA weights_of(int item, int block, int i, int first_query, int own_row) {
             own_highest[v] = max(own_highest[v], values[v][lane]);
         }
     }
-    HALF halves[VECTORS_A][PARTS][LANES];
+    HALF halves[VECTORS_A][LIMBS][LANES];
     [[unroll]] for (int v = 0; v < VECTORS_A; v++) {
         float new_highest = row_maximum(own_highest, v);
         float factor = exp(highest[i][v] - new_highest);
@@ -142,17 +142,17 @@ void attend_to(int item, int block, int first_query, int own_row) {
     }
 }
 
-void join_layers(int item, int first_query, int row, int vector) {
+void join_key_warps(int item, int first_query, int row, int vector) {
     Words_store words = prefetch_store(item, first_query + row, vector);
     float overall = LOWEST, sum = 0.0, totals[LANES];
     [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[lane] = 0.0;
-    [[unroll]] for (int layer = 0; layer < LAYERS; layer++) {
-        overall = max(overall, statistics[layer * ROWS + row].x);
+    [[unroll]] for (int key_warp = 0; key_warp < KEY_WARPS; key_warp++) {
+        overall = max(overall, statistics[key_warp * ROWS + row].x);
     }
-    [[unroll]] for (int layer = 0; layer < LAYERS; layer++) {
-        vec2 own = statistics[layer * ROWS + row];
+    [[unroll]] for (int key_warp = 0; key_warp < KEY_WARPS; key_warp++) {
+        vec2 own = statistics[key_warp * ROWS + row];
         float factor = exp(own.x - overall);
-        float values[LANES] = staged_vector(layer * ROWS + row, vector);
+        float values[LANES] = staged_vector(key_warp * ROWS + row, vector);
         sum += own.y * factor;
         [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[lane] += values[lane] * factor;
     }
@@ -164,7 +164,7 @@ void run() {
     int tiles = (QUERIES + ROWS - 1) / ROWS;
     int item = quotient(GROUP, tiles);
     int corner = remainder(GROUP, tiles) * ROWS;
-    int own_row = int(gl_SubgroupID) * TEAM_ROWS;
+    int own_row = int(gl_SubgroupID) * WARP_ROWS;
     int first_query = corner + remainder(own_row, ROWS);
 
     [[unroll]] for (int i = 0; i < FRAGMENTS; i++) {
@@ -179,8 +179,8 @@ void run() {
             total[i][v] = 0.0;
         }
     }
-    // All layers take as many turns, since lavapipe's subgroup barriers wait for the workgroup.
-    [[dont_unroll]] for (int start = 0; start < BLOCKS; start += LAYERS) {
+    // All warps loop equally often, since lavapipe's subgroup barriers wait for the workgroup.
+    [[dont_unroll]] for (int start = 0; start < BLOCKS; start += KEY_WARPS) {
         attend_to(item, start + quotient(own_row, ROWS), first_query, own_row);
     }
 
@@ -194,6 +194,7 @@ void run() {
     }
     barrier();
     for (int slot = THREAD; slot < ROWS * RESULT_VECTORS; slot += THREADS) {
-        join_layers(item, corner, quotient(slot, RESULT_VECTORS), remainder(slot, RESULT_VECTORS));
+        int row = quotient(slot, RESULT_VECTORS);
+        join_key_warps(item, corner, row, remainder(slot, RESULT_VECTORS));
     }
 }

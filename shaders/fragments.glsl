@@ -9,10 +9,10 @@ const int FRAGMENT_DEPTH = FRAGMENT.z / SLICE_FRAGMENTS;
 #define FRAGMENT_SUM \
     coopmat<float, gl_ScopeSubgroup, FRAGMENT.x, FRAGMENT.y, gl_MatrixUseAccumulator>
 
-{% if engine.parts == 1 %}
+{% if engine.limbs == 1 %}
 HALF element(uvec4 words, int lane) { return unpackFloat2x16(words[lane / 2])[lane % 2]; }
 
-HALF take_part(float value) { return HALF(value); }
+HALF take_limb(float value) { return HALF(value); }
 {% else %}
 HALF element(uvec4 words, int lane) {
     return uintBitsToBFloat16EXT(unpack16(words[lane / 2])[lane % 2]);
@@ -20,7 +20,7 @@ HALF element(uvec4 words, int lane) {
 
 // Leaves the rounding error in `value`. A conversion may truncate, and adding to the bits would
 // carry out of a NaN whose bits are all set.
-HALF take_part(inout float value) {
+HALF take_limb(inout float value) {
     const float ABOUT_HALF_AN_ULP_MORE = 1.00276;
     const uint BFLOAT16_BITS = 0xFFFF0000u;
     uint rounded = floatBitsToUint(value * ABOUT_HALF_AN_ULP_MORE);
@@ -34,7 +34,7 @@ spirv_instruction(set = "GLSL.std.450", id = 80) float number_max(float a, float
 
 {% for side in "AB" %}
 {% set share = engine.shares[loop.index0] %}
-struct Slice{{ side }} { FRAGMENT_{{ side }} fragments[SLICE_FRAGMENTS][PARTS]; };
+struct Slice{{ side }} { FRAGMENT_{{ side }} fragments[SLICE_FRAGMENTS][LIMBS]; };
 
 // A thread's share of a slice: the row and the vector along K of each of its vectors.
 const ivec2 SHARE_{{ side }}[] = {
@@ -52,14 +52,14 @@ ivec2 slot_{{ side }}(int v) {
     return slot;
 }
 
-Slice{{ side }} slice_{{ side }}(HALF halves[VECTORS_{{ side }}][PARTS][LANES]) {
+Slice{{ side }} slice_{{ side }}(HALF halves[VECTORS_{{ side }}][LIMBS][LANES]) {
     Slice{{ side }} slice;
     [[unroll]] for (int f = 0; f < SLICE_FRAGMENTS; f++) {
         int first_lane = f * (LANES / SLICE_FRAGMENTS);
-        [[unroll]] for (int part = 0; part < PARTS; part++) {
+        [[unroll]] for (int limb = 0; limb < LIMBS; limb++) {
 {% for vector, lane in share.elements %}
-            slice.fragments[f][part][{{ loop.index0 }}] =
-                halves[{{ vector }}][part][first_lane + {{ lane }}];
+            slice.fragments[f][limb][{{ loop.index0 }}] =
+                halves[{{ vector }}][limb][first_lane + {{ lane }}];
 {% endfor %}
         }
     }
@@ -67,27 +67,27 @@ Slice{{ side }} slice_{{ side }}(HALF halves[VECTORS_{{ side }}][PARTS][LANES]) 
 }
 
 {% endfor %}
-void split(float values[LANES], out HALF halves[PARTS][LANES]) {
+void split(float values[LANES], out HALF halves[LIMBS][LANES]) {
     [[unroll]] for (int lane = 0; lane < LANES; lane++) {
-        [[unroll]] for (int part = 0; part < PARTS; part++) {
-            halves[part][lane] = take_part(values[lane]);
+        [[unroll]] for (int limb = 0; limb < LIMBS; limb++) {
+            halves[limb][lane] = take_limb(values[lane]);
         }
     }
 }
 
 void multiply_add(SliceA a, SliceB b, inout FRAGMENT_SUM total) {
-{% if engine.parts == 1 %}
+{% if engine.limbs == 1 %}
     [[unroll]] for (int f = 0; f < SLICE_FRAGMENTS; f++) {
         total = coopMatMulAdd(a.fragments[f][0], b.fragments[f][0], total);
     }
 {% else %}
-    // The product of the two low parts is too small to matter.
+    // The product of the two low limbs is too small to matter.
     FRAGMENT_SUM sum = FRAGMENT_SUM(0.0);
     [[unroll]] for (int f = 0; f < SLICE_FRAGMENTS; f++) {
         sum = coopMatMulAdd(a.fragments[f][1], b.fragments[f][0], sum);
         sum = coopMatMulAdd(a.fragments[f][0], b.fragments[f][1], sum);
     }
-    // The low part of an infinity is NaN, and the high parts alone then have the answer.
+    // The low limb of an infinity is NaN, and the high limbs alone then have the answer.
     const float FINITE_FLOOR = -3e38;
     [[unroll]] for (int e = 0; e < sum.length(); e++) sum[e] = number_max(sum[e], FINITE_FLOOR);
     [[unroll]] for (int f = 0; f < SLICE_FRAGMENTS; f++) {
@@ -102,7 +102,7 @@ void multiply_add(SliceA a, SliceB b, inout FRAGMENT_SUM total) {
 // A slice is given as its run and its phase.
 {% for name, operand in operands.items() %}
 {% set side = "A" if loop.first else "B" %}
-struct Fetched_{{ name }} { Words_load_{{ name }} words[VECTORS_{{ side }}][{{ operand.parts }}]; };
+struct Fetched_{{ name }} { Words_load_{{ name }} words[VECTORS_{{ side }}][{{ operand.limbs }}]; };
 
 // Rows past the end repeat the last one, and their results are never used.
 ivec2 place_{{ name }}(int first_row, int v) {
@@ -117,24 +117,24 @@ Fetched_{{ name }} fetch_{{ name }}(int item, int first_row, ivec2 slice) {
     Fetched_{{ name }} fetched;
     [[unroll]] for (int v = 0; v < VECTORS_{{ side }}; v++) {
         ivec2 place = place_{{ name }}(first_row, v);
-        [[unroll]] for (int part = 0; part < {{ operand.parts }}; part++) {
-            fetched.words[v][part] = prefetch_load_{{ name }}(
-                item, place.x, slice.x, slice.y, place.y, part);
+        [[unroll]] for (int limb = 0; limb < {{ operand.limbs }}; limb++) {
+            fetched.words[v][limb] = prefetch_load_{{ name }}(
+                item, place.x, slice.x, slice.y, place.y, limb);
         }
     }
     return fetched;
 }
 
 Slice{{ side }} fill_{{ name }}(int item, int first_row, ivec2 slice, Fetched_{{ name }} fetched) {
-    HALF halves[VECTORS_{{ side }}][PARTS][LANES];
+    HALF halves[VECTORS_{{ side }}][LIMBS][LANES];
     [[unroll]] for (int v = 0; v < VECTORS_{{ side }}; v++) {
         ivec2 place = place_{{ name }}(first_row, v);
 {% if operand.moves_halves %}
-        [[unroll]] for (int part = 0; part < PARTS; part++) {
+        [[unroll]] for (int limb = 0; limb < LIMBS; limb++) {
             uvec4 words = load_{{ name }}(
-                item, place.x, slice.x, slice.y, place.y, part, fetched.words[v][part]);
+                item, place.x, slice.x, slice.y, place.y, limb, fetched.words[v][limb]);
             [[unroll]] for (int lane = 0; lane < LANES; lane++) {
-                halves[v][part][lane] = element(words, lane);
+                halves[v][limb][lane] = element(words, lane);
             }
         }
 {% else %}

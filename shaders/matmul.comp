@@ -18,9 +18,9 @@ void finish(int item, ivec2 corner, int pass, int i, T totals[LANES]) {
     if (has_result(i)) store(item, position.x, position.y, totals, epilogue_words[i]);
 }
 
-{% if hand_over %}
+{% if split_k %}
 #define PARTIAL uvec4
-{% include "last_arrival.glsl" %}
+{% include "split_k.glsl" %}
 
 int partial_index(int group, int pass, int i, int quad) {
     ivec2 slot = result_slot(i);
@@ -46,7 +46,7 @@ void join_splits(int tile, int item, ivec2 corner) {
         [[unroll]] for (int i = 0; i < RESULTS; i++) {
             [[unroll]] for (int split = 0; split < SPLITS; split++) {
                 [[unroll]] for (int quad = 0; quad < LANES / 4; quad++) {
-                    add_part(totals[i], split, quad,
+                    add_partial(totals[i], split, quad,
                              partials[partial_index(tile * SPLITS + split, pass, i, quad)]);
                 }
             }
@@ -64,28 +64,28 @@ void run() {
     int tile_row = quotient(tile, tiles_across);
     int item = quotient(tile_row, tiles_down);
     ivec2 corner = ivec2(remainder(tile_row, tiles_down), remainder(tile, tiles_across)) * TILE.xy;
-    ivec3 team = own_team();
+    ivec3 warp = own_warp();
 
     // A small tile has registers to spare for the epilogue's operands from the start.
     const bool EARLY = SPLITS == 1 && RESULTS * PASSES <= 4;
     if (EARLY) prefetch_epilogue(item, corner, 0);
     multiply_steps(
-        item, corner, team, quotient(split * STEPS, SPLITS), quotient((split + 1) * STEPS, SPLITS));
+        item, corner, warp, quotient(split * STEPS, SPLITS), quotient((split + 1) * STEPS, SPLITS));
 
     [[unroll]] for (int pass = 0; pass < PASSES; pass++) {
         if (pass > 0) barrier();
-        stage_sums(team, pass);
+        stage_sums(warp, pass);
         if (SPLITS == 1 && (pass > 0 || !EARLY)) prefetch_epilogue(item, corner, pass);
         barrier();
         [[{{ unroll_on_gpu }}]] for (int i = 0; i < RESULTS; i++) {
-{% if hand_over %}
+{% if split_k %}
             store_partial(pass, i, staged_totals(result_slot(i)));
 {% else %}
             finish(item, corner, pass, i, staged_totals(result_slot(i)));
 {% endif %}
         }
     }
-{% if hand_over %}
+{% if split_k %}
     join_splits(tile, item, corner);
 {% endif %}
 }

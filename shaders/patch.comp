@@ -84,7 +84,7 @@ void prefetch_epilogues(int item, ivec2 corner) {
     }
 }
 
-// Turns a vector of sums into the window's input, in the place of the first team's part.
+// Turns a vector of sums into the window's input, in the place of the first warp's part.
 void activate_in_place(int item, ivec2 corner, int i) {
     ivec2 slot = result_slot(i), position = result_position(corner, 0, i);
     if (!has_result(i) || slot.x >= ROWS) return;
@@ -100,14 +100,14 @@ void run() {
     int item = quotient(GROUP, tiles_across);
     ivec2 corner = ivec2(0, remainder(GROUP, tiles_across) * TILE.y);
     int first_quad = quotient(corner.y, 4);
-    ivec3 team = own_team();
+    ivec3 warp = own_warp();
 
     prefetch_epilogues(item, corner);
 {% if weighted %}
     fetch_weights(first_quad);
 {% endif %}
-    multiply_steps(item, corner, team, 0, STEPS);
-    stage_sums(team, 0);
+    multiply_steps(item, corner, warp, 0, STEPS);
+    stage_sums(warp, 0);
 {% if weighted %}
     stage_weights(first_quad);
 {% endif %}

@@ -15,7 +15,7 @@
 {% if subgroup %}
 #extension GL_KHR_shader_subgroup_shuffle : require
 {% endif %}
-{% if hand_over | default or matrix_type | default %}
+{% if split_k | default or matrix_type | default %}
 #extension GL_KHR_memory_scope_semantics : require
 #pragma use_vulkan_memory_model
 {% endif %}

@@ -1,7 +1,7 @@
 // A workgroup advances some units of some items of the batch, in one direction.
 //
 // The workers of a unit share its row of each gate's weights. Worker i then finishes that unit of
-// item i, whose state it keeps. Within a turn, no stage waits for anything but shared memory.
+// item i, whose state it keeps. Within an iteration, stages wait for nothing but shared memory.
 {% set steps, directions, batch, vectors, units = node.shape %}
 
 const int LANES = {{ lanes }};
@@ -13,14 +13,14 @@ const int PHASES = {{ node.phases | length }};
 const int SOURCE_OF[PHASES] = { {{ node.phases | map(attribute="source") | join(", ") }} };
 const int REPLACED_IN[VECTORS] = { {{ replaced_in | join(", ") }} };
 
-const int WORKERS = {{ sharing.workers }};
-const int GROUP_UNITS = {{ sharing.units }};
-const int GROUP_ITEMS = {{ sharing.items }};
+const int WORKERS = {{ tile.workers }};
+const int GROUP_UNITS = {{ tile.units }};
+const int GROUP_ITEMS = {{ tile.items }};
 const int SLICES = (UNITS + GROUP_UNITS - 1) / GROUP_UNITS;
 const int OWN_COLUMNS = (COLUMNS + WORKERS - 1) / WORKERS;
 const int HELD_COLUMNS = {{ held }};
 const int SOURCE_LENGTH = WORKERS * OWN_COLUMNS * LANES;
-const int TURN_STAGES = {{ turn_stages }};
+const int ITERATION_STAGES = {{ iteration_stages }};
 #define STEPS {{ size(steps) }}
 #define DIRECTIONS {{ size(directions) }}
 #define BATCH {{ size(batch) }}
@@ -62,7 +62,7 @@ void fill_source(bool is_initial, int step, int vector) {
     }
 }
 
-void begin_turn(int stage) {
+void begin_iteration(int stage) {
     [[unroll]] for (int own = 0; own < HELD_COLUMNS; own++) {
         [[unroll]] for (int gate = 0; gate < GATES; gate++) {
             held[own][gate] = load_weights(direction, gate, unit, own * WORKERS + worker);
@@ -135,7 +135,7 @@ void phase{{ loop.index0 }}(int step) {
 {% for v in phase.targets %}
     history[address_of(step, direction, item, {{ v }}, unit)[0]] = state[{{ v }}][0] = new{{ v }};
 {% endfor %}
-    if (TURN_STAGES == 1) return;
+    if (ITERATION_STAGES == 1) return;
     source[worker * SOURCE_LENGTH + unit] = state[SOURCE_OF[{{ loop.index }} % PHASES]][0];
 {% for v in phase.targets %}
     words{{ v }} = prefetch_update{{ v }}(min(step + 1, STEPS - 1), direction, item, unit);
@@ -154,9 +154,9 @@ void run() {
     item = min(finishes ? item : first_item, BATCH - 1);
     unit = min(unit, UNITS - 1);
 
-    begin_turn(turn * TURN_STAGES);
-    int end = min((turn + 1) * TURN_STAGES, STEPS * PHASES);
-    [[dont_unroll]] for (int stage = turn * TURN_STAGES; stage < end; stage++) {
+    begin_iteration(iteration * ITERATION_STAGES);
+    int end = min((iteration + 1) * ITERATION_STAGES, STEPS * PHASES);
+    [[dont_unroll]] for (int stage = iteration * ITERATION_STAGES; stage < end; stage++) {
 {% for phase in node.phases %}
         if (remainder(stage, PHASES) == {{ loop.index0 }}) {
             phase{{ loop.index0 }}(quotient(stage, PHASES));

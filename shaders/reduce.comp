@@ -3,13 +3,13 @@
 
 const int LANES = {{ lanes }};
 const int WIDTH = {{ width }};  // the results in a thread: 1 if its lanes run along the row
-const int GROUP_ROWS = {{ sharing.rows }};
-const int WORKERS = {{ sharing.workers }};
-const int SPLITS = {{ sharing.splits }};
+const int GROUP_ROWS = {{ tile.rows }};
+const int WORKERS = {{ tile.workers }};
+const int SPLITS = {{ tile.splits }};
 const int BATCH = {{ batch }};
 // Neighbouring threads read neighbouring memory.
-const int WORKER_STRIDE = {{ 1 if along_row else sharing.rows }};
-const int ROW_STRIDE = {{ sharing.workers if along_row else 1 }};
+const int WORKER_STRIDE = {{ 1 if along_row else tile.rows }};
+const int ROW_STRIDE = {{ tile.workers if along_row else 1 }};
 // How many of a row's workers are in one subgroup.
 const int NEIGHBOURS = clamp(SUBGROUP / WORKER_STRIDE, 1, WORKERS);
 #define ROWS {{ size(rows) }}
@@ -47,7 +47,7 @@ void exchange{{ n }}(int local_row, int worker) {
     }
     barrier();
 {# Lavapipe 22 loses the result if barriers follow a long loop that only some threads ran. #}
-{% if loop.last and not stores_rows and not (hand_over and software) %}
+{% if loop.last and not stores_rows and not (split_k and software) %}
     if (worker != 0) return;
 {% endif %}
     [[unroll]] for (int i = 0; i < WIDTH; i++) reduced{{ n }}[i] = exchanged{{ n }}[i][local_row];
@@ -79,9 +79,9 @@ void accumulate{{ n }}(int row, int first_column) {
 }
 
 {% endfor %}
-{% if hand_over %}
+{% if split_k %}
 #define PARTIAL {{ stages[0].type }}
-{% include "last_arrival.glsl" %}
+{% include "split_k.glsl" %}
 
 // Returns whether this workgroup now has the total of all that share its rows.
 bool join_splits(int row_group, int split, int local_row, int worker) {
@@ -93,7 +93,7 @@ bool join_splits(int row_group, int split, int local_row, int worker) {
     }
     if (!arrives_last(row_group, SPLITS)) return false;
     [[unroll]] for (int i = 0; i < WIDTH; i++) reduced0[i] = {{ stages[0].identity }};
-    // Every thread takes as many turns: lavapipe 22 loses those that skip a loop before a barrier.
+    // All threads loop equally often: lavapipe 22 loses those that skip a loop before a barrier.
     for (int start = 0; start < SPLITS; start += WORKERS) {
         int other = min(start + worker, SPLITS - 1);
         [[unroll]] for (int i = 0; i < WIDTH; i++) {
@@ -121,7 +121,7 @@ void run() {
     accumulate{{ loop.index0 }}(min(row, ROWS - 1), split * WORKERS + worker);
     exchange{{ loop.index0 }}(local_row, worker);
 {% endfor %}
-{% if hand_over %}
+{% if split_k %}
     if (!join_splits(row_group, split, local_row, worker)) return;
 {% endif %}
     if (row >= ROWS) return;

@@ -1,16 +1,16 @@
 // One tile of A times the transpose of B.
 //
-// A workgroup's teams each multiply a few fragments of the tile, over their share of K. A team is
+// A workgroup's warps each multiply a few fragments of the tile, over their share of K. A warp is
 // a subgroup with cooperative matrices or else one thread. At the end the totals go through shared
 // memory, so that an epilogue can work on whole vectors.
 
 const int LANES = {{ engine.lanes }};
-const int PARTS = {{ engine.parts }};
-const int TEAM = {{ engine.team }};
+const int LIMBS = {{ engine.limbs }};
+const int WARP = {{ engine.warp }};
 const ivec3 FRAGMENT = ivec3({{ engine.rows }}, {{ engine.columns }}, {{ engine.depth }});
 const ivec3 FRAGMENTS = ivec3{{ tile.fragments }};
-const ivec3 TEAMS = ivec3{{ tile.teams }};
-const ivec3 TILE = FRAGMENT * FRAGMENTS * TEAMS;
+const ivec3 WARPS = ivec3{{ tile.warps }};
+const ivec3 TILE = FRAGMENT * FRAGMENTS * WARPS;
 const int PASSES = {{ tile.passes }};
 
 const int RESULT_STRIDE = {{ tile.result_stride }};
@@ -28,21 +28,21 @@ shared uvec4 staged[{{ tile.shared_vectors }}];
 {{ functions }}
 {% include "mma/" ~ engine.name ~ ".glsl" %}
 
-// The first part replaces the totals, since adding it to zeros would cost as much as a bias.
-void add_part(inout T totals[LANES], int part, int quad, uvec4 words) {
+// The first partial replaces the totals, since adding it to zeros would cost as much as a bias.
+void add_partial(inout T totals[LANES], int partial, int quad, uvec4 words) {
     [[unroll]] for (int i = 0; i < 4; i++) {
         T value = from_bits_{{ type }}32(words[i]);
-        totals[quad * 4 + i] = part == 0 ? value : totals[quad * 4 + i] + value;
+        totals[quad * 4 + i] = partial == 0 ? value : totals[quad * 4 + i] + value;
     }
 }
 
-// A vector of the band in shared memory, summed over the teams that shared K.
+// A vector of the band in shared memory, summed over the warps that shared K.
 T[LANES] staged_totals(ivec2 slot) {
     T totals[LANES];
-    [[unroll]] for (int layer = 0; layer < TEAMS.z; layer++) {
-        int start = (layer * BAND_ROWS + slot.x) * RESULT_STRIDE + slot.y * (LANES / 4);
+    [[unroll]] for (int k_warp = 0; k_warp < WARPS.z; k_warp++) {
+        int start = (k_warp * BAND_ROWS + slot.x) * RESULT_STRIDE + slot.y * (LANES / 4);
         [[unroll]] for (int quad = 0; quad < LANES / 4; quad++) {
-            add_part(totals, layer, quad, staged[start + quad]);
+            add_partial(totals, k_warp, quad, staged[start + quad]);
         }
     }
     return totals;
@@ -68,10 +68,10 @@ ivec2 result_position(ivec2 corner, int pass, int i) {
     return ivec2(corner.x + pass * BAND_ROWS, quotient(corner.y, LANES)) + result_slot(i);
 }
 
-ivec3 own_team() {
-    int member = quotient(THREAD, TEAM);
+ivec3 own_warp() {
+    int member = quotient(THREAD, WARP);
     return ivec3(
-        remainder(quotient(member, TEAMS.y), TEAMS.x),
-        remainder(member, TEAMS.y),
-        quotient(member, TEAMS.x * TEAMS.y));
+        remainder(quotient(member, WARPS.y), WARPS.x),
+        remainder(member, WARPS.y),
+        quotient(member, WARPS.x * WARPS.y));
 }

@@ -147,7 +147,7 @@ SPREADING = {
 @configurations("fp32", "fp16")
 @pytest.mark.parametrize("name", SPREADING)
 def test_nan_and_infinity_reach_what_they_should(name, precision, monkeypatch):
-    monkeypatch.setattr(fragments, "MIN_PRODUCTS_IN_PARTS", 0)
+    monkeypatch.setattr(fragments, "MIN_PRODUCTS_IN_LIMBS", 0)
     x = np.random.default_rng(0).normal(size=(4, 12, 5, 7)).astype(np.float32)
     x[0, -1, -1, -1] = np.uint32(0x7FFFFFFF).view(np.float32)  # the NaN that GPUs make
     x[2, 0, 0, 0] = np.inf

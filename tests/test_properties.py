@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import onnx2gpu
 from onnx2gpu.execution import arguments
-from onnx2gpu.graph import convolution, cumulation
+from onnx2gpu.graph import convolution, scan
 from onnx2gpu.planner import layout, storage
 from onnx2gpu.planner.costs import patch as patch_costs
 from onnx2gpu.planner.fusion import epilogues, rereads
@@ -50,15 +50,15 @@ THRESHOLDS = {
         (layout, "_MIN_REREADS", 0),
         (rereads, "WORTH_A_DISPATCH", 0),
         (rereads, "OPERATIONS_WORTH_A_DISPATCH", 0),
-        (fragments, "MIN_PRODUCTS_IN_PARTS", 0),
+        (fragments, "MIN_PRODUCTS_IN_LIMBS", 0),
     ],
     "every patch": [(patch_costs, "WORTHWHILE", math.inf)],
     "short blocks": [(storage, "CHANNEL_BLOCK", 8), (convolution, "CHANNEL_BLOCK", 8)],
     "as if long": [
         (epilogues, "SHORT_ROW", 2),
         (epilogues, "SHORT_LAST_AXIS", 2),
-        (cumulation, "CHUNK", 4),
-        (cumulation, "LONG", 4),
+        (scan, "CHUNK", 4),
+        (scan, "LONG", 4),
     ],
     "one plan for all sizes": [(arguments, "VOLUME_STEP", 2**60)],  # as far as guards allow
 }
@@ -76,9 +76,9 @@ CHANCES = dict.fromkeys(LIMITS, 0.15) | {
     "one plan for all sizes": 0.6,
     "any candidate": 0.6,
 }
-TAKEN = {f"{kind}{way}" for kind in ("Tile", "Sharing") for way in ("", " split")} | {
+TAKEN = {f"{kind}{way}" for kind in ("Tile", "ReduceTile") for way in ("", " split")} | {
     "Blocking",
-    "Patching",
+    "PatchTile",
 }
 
 

@@ -10,7 +10,7 @@ from tests.planning import pick_tiles
 
 WANTED = {
     "waits": lambda tile: tile.buffers < 1 and tile.fragments == (2, 2, 3),
-    "waits-in-layers": lambda tile: tile.buffers < 1 and tile.teams[2] == 2 and tile.passes > 1,
+    "waits-in-layers": lambda tile: tile.buffers < 1 and tile.warps[2] == 2 and tile.passes > 1,
     "prefetches": lambda tile: tile.buffers > 0 and tile.fragments[2] == 2,
 }
 

@@ -6,7 +6,7 @@ from onnx2gpu.codegen.functions import Function
 from onnx2gpu.graph.movement import Position
 from onnx2gpu.graph.sizes import Size, same
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.positions import Guard, below, follow, vector_axis
+from onnx2gpu.planner.positions import Mask, below, follow, vector_axis
 from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.values import Value
 
@@ -16,8 +16,8 @@ def write_epilogue(
     function: Function,
     provided: Mapping[Tensor, Value],
     position: Position,
-    guard: Guard = (),
-    overhang: Guard = (),
+    mask: Mask = (),
+    overhang: Mask = (),
 ) -> Size:
     """Finish `function` as the store of the result, from the anchors' values at a position.
 
@@ -29,8 +29,8 @@ def write_epilogue(
     evaluator.located.update(zip(spec.chain, positions, strict=False))
     target, storage = positions[-1], spec.storage
     axis = vector_axis(target, function.lane)
-    guard += survives
-    value = evaluator.value(spec.result, target, guard + overhang)
+    mask += survives
+    value = evaluator.value(spec.result, target, mask + overhang)
     in_padding = (
         axis is not None
         and axis == storage.layout.axis % len(target)
@@ -38,7 +38,7 @@ def write_epilogue(
         and all(map(same, overhang, below(target[axis], storage.shape[axis]) or [-1]))
     )
     if not in_padding:
-        guard, overhang = guard + overhang, ()
+        mask, overhang = mask + overhang, ()
     address = storage.address(target)
-    function.stores(value, storage, address, guard, overhang)
+    function.stores(value, storage, address, mask, overhang)
     return address

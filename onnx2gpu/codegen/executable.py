@@ -22,7 +22,7 @@ class Executable:
     groups: tuple[int, ...]
     constants: tuple[tuple[int, ...], ...]
     output_shapes: tuple[tuple[int, ...], ...]
-    turns: dict[int, int]
+    iterations: dict[int, int]
     operations: dict[int, int]
 
     def extents(self, values: Sequence[Any]) -> Extents:
@@ -34,7 +34,7 @@ class Executable:
             [self._grid(values[place]) for place in self.groups],
             [list(map(value, places)) for places in self.constants],
             [tuple(map(value, places)) for places in self.output_shapes],
-            {dispatch: values[place] for dispatch, place in self.turns.items()},
+            {dispatch: values[place] for dispatch, place in self.iterations.items()},
             {dispatch: values[place] for dispatch, place in self.operations.items()},
         )
 

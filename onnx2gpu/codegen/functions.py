@@ -21,7 +21,7 @@ from onnx2gpu.graph.sizes import (
     terms_of,
     variables_of,
 )
-from onnx2gpu.planner.positions import Guard, conditions, varies
+from onnx2gpu.planner.positions import Mask, conditions, varies
 from onnx2gpu.planner.storage import Storage
 from onnx2gpu.planner.values import (
     Apply,
@@ -78,27 +78,25 @@ class Function:
     def moves_halves(self, value: Value) -> bool:
         """Whether the value is a stored vector of eight halves, or a choice between such."""
         if isinstance(value, Select):
-            is_simple = len(value.guard) == 1 or is_zero(value.outside)
-            by_vector = is_simple and not any(map(varies, value.guard))
+            is_simple = len(value.mask) == 1 or is_zero(value.outside)
+            by_vector = is_simple and not any(map(varies, value.mask))
             return by_vector and all(map(self.moves_halves, value.operands))
         if isinstance(value, Load):
             is_vector = self._chunk_index(value.storage, value.address) is not None
-            return (
-                value.storage.dtype == FLOAT16 and is_vector and not any(map(varies, value.guard))
-            )
+            return value.storage.dtype == FLOAT16 and is_vector and not any(map(varies, value.mask))
         return is_zero(value)
 
     def returns_halves(self, value: Value) -> None:
         """Finish it as a loader that leaves the bits alone."""
         early = self._early or self
 
-        def bits(value: Value, guard: Guard, otherwise: str) -> str:
+        def bits(value: Value, mask: Mask, otherwise: str) -> str:
             """Choices become loads into the same registers, of which at most one happens."""
             if isinstance(value, Select):
-                others = bits(value.outside, (*guard, -1 - value.guard[0]), otherwise)
-                return bits(value.inside, guard + value.guard, others)
+                others = bits(value.outside, (*mask, -1 - value.mask[0]), otherwise)
+                return bits(value.inside, mask + value.mask, others)
             if isinstance(value, Load):
-                (fetch,) = early._fetches(replace(value, guard=value.guard + guard), otherwise)
+                (fetch,) = early._fetches(replace(value, mask=value.mask + mask), otherwise)
                 return fetch
             return otherwise
 
@@ -106,21 +104,21 @@ class Function:
         self._finish("uvec4", f"return {words};")
 
     def stores(
-        self, value: Value, storage: Storage, address: Size, guard: Guard, overhang: Guard = ()
+        self, value: Value, storage: Storage, address: Size, mask: Mask, overhang: Mask = ()
     ) -> None:
         """Finish it as an epilogue. Lanes that fail only `overhang` lie in padding."""
         access = self.source.access(storage)
-        text, valid = self._value(value), self._guard(guard + overhang)
-        by_lane = tuple(filter(varies, guard + overhang))
-        whole = self._guard(tuple(c for c in guard + overhang if not varies(c)))
+        text, valid = self._value(value), self._mask(mask + overhang)
+        by_lane = tuple(filter(varies, mask + overhang))
+        whole = self._mask(tuple(c for c in mask + overhang if not varies(c)))
         after = []
         if storage.dtype == FLOAT16 and storage.role is Role.SCRATCH and not fits_half(value):
             self.source.enable_reports()
             self._before.append("uint own_rank = 0u;")
-            self._each_lane.append(f"check_half(own_rank, {text}, {self._guard(by_lane)});")
+            self._each_lane.append(f"check_half(own_rank, {text}, {self._mask(by_lane)});")
             after.append(f"if ({whole}) highest_rank = max(highest_rank, own_rank);")
         index = self._chunk_index(storage, address)
-        if index is None or any(map(varies, guard)):
+        if index is None or any(map(varies, mask)):
             access.stores.add(1)
             self._each_lane.append(
                 f"store1_{access.name}({self._index(address)}, {text}, {valid});"
@@ -179,11 +177,11 @@ class Function:
                 text = self.source.call(value.function, value.dtype, operand, arguments)
             case Select():
                 inside, outside = map(self._value, value.operands)
-                text = f"{self._guard(value.guard)} ? {inside} : {outside}"
+                text = f"{self._mask(value.mask)} ? {inside} : {outside}"
             case Checked():
                 self.source.enable_reports()
                 index, limit = self._value(value.index), self.source.size(value.limit)
-                text = f"checked_index({index}, {limit}, {self._guard(value.guard)})"
+                text = f"checked_index({index}, {limit}, {self._mask(value.mask)})"
         return self._define(type_name, text, value.varies)
 
     def _load(self, load: Load) -> str:
@@ -205,8 +203,8 @@ class Function:
         else:
             bits = f"bits_at({chunks}[lane / {chunk}], lane % {chunk}, {8 * stored.itemsize})"
             text = f"from_bits_{stored.name}({bits})"
-        if by_lane := tuple(filter(varies, load.guard)):
-            text = f"{self._guard(by_lane)} ? {text} : {type_name}(0)"
+        if by_lane := tuple(filter(varies, load.mask)):
+            text = f"{self._mask(by_lane)} ? {text} : {type_name}(0)"
         return self._define(type_name, text, True)
 
     def _fetches(self, load: Load, otherwise: str = "uvec4(0)") -> list[str]:
@@ -216,15 +214,15 @@ class Function:
         access.loads.add(lanes := 1 if first is None else self.lanes)
         function = f"fetch{lanes}_{access.name}"
         if first is None:
-            return [f"{function}({self._index(load.address)}, {self._guard(load.guard)})"]
-        whole = tuple(c for c in load.guard if not varies(c))
+            return [f"{function}({self._index(load.address)}, {self._mask(load.mask)})"]
+        whole = tuple(c for c in load.mask if not varies(c))
         chunk = load.storage.chunk(lanes)
         chunks = load.storage.nbytes // (chunk * load.storage.dtype.itemsize)
         fetches = []
         for index in (first + i for i in range(lanes // chunk)):
             # Where lanes are masked one by one, none of a chunk's may exist.
-            exists = conditions(index, chunks - 1 - index) if len(whole) < len(load.guard) else ()
-            inside = self._guard(whole + exists)
+            exists = conditions(index, chunks - 1 - index) if len(whole) < len(load.mask) else ()
+            inside = self._mask(whole + exists)
             fetches.append(f"{function}({self._index(index)}, {inside}, {otherwise})")
         return fetches
 
@@ -238,8 +236,8 @@ class Function:
         (fetcher._each_lane if each_lane else fetcher._before).append(f"{name} = {text};")
         return name
 
-    def _guard(self, guard: Guard) -> str:
-        tests = dict.fromkeys(f"{self._index(condition)} >= 0" for condition in guard)
+    def _mask(self, mask: Mask) -> str:
+        tests = dict.fromkeys(f"{self._index(condition)} >= 0" for condition in mask)
         return f"({' && '.join(tests)})" if tests else "true"
 
     def _index(self, size: Size) -> str:

@@ -49,7 +49,9 @@ def link(
         groups=tuple(table.add(code.groups) for code in codes),
         constants=tuple(tuple(map(table.add, code.constants)) for code in codes),
         output_shapes=tuple(tuple(map(table.add, x.shape)) for x in outputs),
-        turns={i: table.add(x.turns) for i, x in enumerate(codes) if x.turns is not None},
+        iterations={
+            i: table.add(x.iterations) for i, x in enumerate(codes) if x.iterations is not None
+        },
         operations={i: table.add(x.operations) for i, x in enumerate(codes) if hint(x.operations)},
     )
 

@@ -59,8 +59,8 @@ class Code(NamedTuple):
     constants: Sequence[Size]
     operations: Size
     """Multiplications and additions of products and windows."""
-    turns: Size | None
-    """How often it runs in a row, if it is repeated. The shader's `turn` counts that."""
+    iterations: Size | None
+    """How often it runs in a row, if it is repeated. The shader's `iteration` counts that."""
 
 
 @dataclass
@@ -119,8 +119,8 @@ class Source:
         access.shared = True
         return access.first_binding
 
-    def hand_over(self, partials: Storage, counters: Size) -> dict[str, int]:
-        """Bind the partial sums and arrival counters of split-K (see `last_arrival.glsl`)."""
+    def split_k(self, partials: Storage, counters: Size) -> dict[str, int]:
+        """Bind the partial sums and arrival counters of split-K (see `split_k.glsl`)."""
         return {
             "partials": self.share(partials),
             "counters": self.share(Storage(Role.COUNTERS, INT32, (counters,))),
@@ -181,17 +181,17 @@ class Source:
         threads: int,
         subgroup: int | None = None,
         operations: Size = 0,
-        turns: Size | None = None,
+        iterations: Size | None = None,
         **parameters: Any,
     ) -> Code:
         """Finish the shader with a template, which is given the other keywords too."""
         parameters |= {"threads": threads, "subgroup": subgroup}
-        text = self._text(f"{template}.comp", groups, turns is not None, parameters)
+        text = self._text(f"{template}.comp", groups, iterations is not None, parameters)
         shader = Shader(text, self.bindings, subgroup)
         uses = [
             Use(x.storage, x.reads, x.writes, x.parts) for x in self.accesses.values() if x.parts
         ]
-        return Code(template, shader, uses, groups, list(self.constants), operations, turns)
+        return Code(template, shader, uses, groups, list(self.constants), operations, iterations)
 
     def _text(self, template: str, groups: Size, repeats: bool, parameters: dict[str, Any]) -> str:
         capabilities = self.capabilities
@@ -219,7 +219,7 @@ class Source:
             if not access.shared
         )
         if repeats:
-            self.constants[0] = "turn"
+            self.constants[0] = "iteration"
         self._check_limits()
         prelude = _templates().get_template("prelude.glsl")
         return prelude.render(

@@ -1,9 +1,9 @@
 """Scattering, in which no two threads write one element, so the bits never depend on timing."""
 
-from onnx2gpu.graph.cumulation import Combine, cumulate, delayed
 from onnx2gpu.graph.dtypes import INT32
 from onnx2gpu.graph.folding import NOBODY
 from onnx2gpu.graph.movement import iota, replaced, take, take_along
+from onnx2gpu.graph.scan import Combine, cumulate, delayed
 from onnx2gpu.graph.sizes import Size
 from onnx2gpu.graph.sorting import arg_sort
 from onnx2gpu.graph.tensor import Constant, Tensor, equal, expand, fold, maximum, where

@@ -10,7 +10,7 @@ from onnx2gpu.graph.tensor import Tensor, apply, cast, dimensions, full, where
 UINT64 = np.dtype(np.uint64)
 
 
-class Ranking(Tensor):
+class Sort(Tensor):
     """Where the least few unsigned keys lie along the last axis, in order. Ties keep theirs."""
 
     def __init__(self, keys: Tensor, count: Size) -> None:
@@ -20,7 +20,7 @@ class Ranking(Tensor):
 def arg_sort(x: Tensor, axis: int, count: Size, descending: bool = False) -> Tensor:
     """The positions of the first `count` elements in order. NaN is greater than any number."""
     keys = _ordered_bits(move_axis(x, axis, -1))
-    order: Tensor = Ranking(~keys if descending else keys, count)
+    order: Tensor = Sort(~keys if descending else keys, count)
     if order.is_empty or same(keys.shape[-1], 1):
         order = full(order.shape, 0, INT32)
     return move_axis(order, -1, axis)

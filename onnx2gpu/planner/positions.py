@@ -26,7 +26,7 @@ from onnx2gpu.graph.sizes import (
 )
 from onnx2gpu.graph.tensor import Tensor
 
-Guard: TypeAlias = tuple[Size, ...]
+Mask: TypeAlias = tuple[Size, ...]
 """Holds where none of its expressions is negative."""
 Chain: TypeAlias = tuple[View, ...]
 
@@ -48,12 +48,12 @@ def varies(size: Size) -> bool:
     return any(v.name == LANE or (v.source and v.source.varies) for v in variables_of(size))
 
 
-def conditions(*sizes: Size) -> Guard:
-    """A guard of those expressions that might be negative."""
+def conditions(*sizes: Size) -> Mask:
+    """A mask of those expressions that might be negative."""
     return tuple(_without_lane(size) for size in sizes if not never_negative(size))
 
 
-def below(position: Size, limit: Size) -> Guard:
+def below(position: Size, limit: Size) -> Mask:
     return conditions(limit - 1 - position)
 
 
@@ -88,7 +88,7 @@ class Sweep:
 
     count: Size
     coordinates: dict[int, Size]
-    guard: Guard
+    mask: Mask
     """Excludes the lanes that hang over the end."""
 
 
@@ -101,10 +101,10 @@ def sweep(name: str, shape: Shape, axes: Sequence[int], lane: Size, lanes: int, 
     count = ceil_div(product(padded), lanes)
     offset = variable(name, count) * lanes + lane
     position = unflatten_position(offset, padded)
-    guard = below(offset, product(padded))
+    mask = below(offset, product(padded))
     if not same(padded[-1], lengths[-1]):
-        guard += below(position[-1], lengths[-1])
-    return Sweep(count, dict(zip(axes, position, strict=True)), guard)
+        mask += below(position[-1], lengths[-1])
+    return Sweep(count, dict(zip(axes, position, strict=True)), mask)
 
 
 def position_of(*sweeps: Sweep) -> Position:
@@ -130,16 +130,16 @@ def probe(shape: Shape, axis: int, lanes: int) -> tuple[Position, Size]:
     return tuple(position), lane
 
 
-def follow(chain: Chain, position: Position) -> tuple[list[Position], Guard]:
+def follow(chain: Chain, position: Position) -> tuple[list[Position], Mask]:
     """Carry a position through views: where it is before and after each, and if it survives."""
-    positions, guard = [position], list[Size]()
+    positions, mask = [position], list[Size]()
     for view in chain:
         assert view.place
         positions.append(view.place(positions[-1]))
         if not isinstance(view, Reshape) and not same(view.size, view.inputs[0].size):
             for c, length, old in zip(positions[-1], view.shape, view.inputs[0].shape, strict=True):
-                guard += () if same(length, old) else conditions(c, length - 1 - c)
-    return positions, tuple(guard)
+                mask += () if same(length, old) else conditions(c, length - 1 - c)
+    return positions, tuple(mask)
 
 
 def vector_axis(position: Position, lane: Size) -> int | None:

@@ -67,30 +67,30 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class SlicedLayout(Layout):
-    """[..., N, K] as [..., slices, parts, N, depth], which fragments load contiguously.
+    """[..., N, K] as [..., slices, limbs, N, depth], which fragments load contiguously.
 
-    One part is a float16. Two are the bits of a bfloat16 and of its rounding error.
+    One limb is a float16. Two are the bits of a bfloat16 and of its rounding error.
     """
 
     depth: int
-    parts: int
+    limbs: int
 
     @property
     def dtype(self) -> DType:
-        return FLOAT16 if self.parts == 1 else UINT16
+        return FLOAT16 if self.limbs == 1 else UINT16
 
     def describe(self, rank: int) -> str:
         return f"slices of {self.depth}"
 
     def sliced(self, shape: Shape) -> Shape:
         *batch, columns, length = shape
-        return *batch, ceil_div(length, self.depth), self.parts, columns, self.depth
+        return *batch, ceil_div(length, self.depth), self.limbs, columns, self.depth
 
     def size(self, shape: Shape) -> Size:
         return product(self.sliced(shape))
 
     def address(self, position: Position, shape: Shape) -> Size:
-        """Of the first part."""
+        """Of the first limb."""
         *batch, column, k = position
         return self.slice_address((*batch, k // self.depth, 0, column, k % self.depth), shape)
 

@@ -13,7 +13,7 @@ from onnx2gpu.graph.sizes import Size, Variable, hint, never_negative, same, var
 from onnx2gpu.graph.tensor import Constant, Elementwise, Sizes, Tensor, elements
 from onnx2gpu.planner.positions import (
     LANE,
-    Guard,
+    Mask,
     below,
     broadcast_source,
     conditions,
@@ -69,15 +69,15 @@ class Provided(Value):
 
 @dataclass(frozen=True, eq=False)
 class Load(Value):
-    """Zero where the guard fails."""
+    """Zero where the mask fails."""
 
     storage: Storage
     address: Size
-    guard: Guard
+    mask: Mask
 
     @property
     def positions(self) -> tuple[Size, ...]:
-        return self.address, *self.guard
+        return self.address, *self.mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ class Apply(Value):
 
 @dataclass(frozen=True, eq=False)
 class Select(Value):
-    guard: Guard
+    mask: Mask
     inside: Value
     outside: Value
 
@@ -102,16 +102,16 @@ class Select(Value):
 
     @property
     def positions(self) -> tuple[Size, ...]:
-        return self.guard
+        return self.mask
 
 
 @dataclass(frozen=True, eq=False)
 class Checked(Value):
-    """An index from data, made safe. Where the guard holds, one out of range is reported."""
+    """An index from data, made safe. Where the mask holds, one out of range is reported."""
 
     index: Value
     limit: Size
-    guard: Guard
+    mask: Mask
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -119,17 +119,17 @@ class Checked(Value):
 
     @property
     def positions(self) -> tuple[Size, ...]:
-        return self.guard
+        return self.mask
 
 
-def select(guard: Guard, inside: Value, outside: Value) -> Value:
-    if not guard or (isinstance(inside, Load) and is_zero(outside) and _implies(inside, guard)):
+def select(mask: Mask, inside: Value, outside: Value) -> Value:
+    if not mask or (isinstance(inside, Load) and is_zero(outside) and _implies(inside, mask)):
         return inside
-    return Select(inside.dtype, guard, inside, outside)
+    return Select(inside.dtype, mask, inside, outside)
 
 
-def _implies(load: Load, guard: Guard) -> bool:
-    return all(any(same(wanted, held) for held in load.guard) for wanted in guard)
+def _implies(load: Load, mask: Mask) -> bool:
+    return all(any(same(wanted, held) for held in load.mask) for wanted in mask)
 
 
 def is_zero(value: Value) -> bool:
@@ -194,42 +194,42 @@ class Evaluator:
     """The anchors' results."""
     located: dict[Tensor, Position] = field(default_factory=dict)
     """For the views of an epilogue, the position in their input, which is known already."""
-    _memo: dict[tuple[Tensor, Position, Guard], Value] = field(default_factory=dict)
+    _memo: dict[tuple[Tensor, Position, Mask], Value] = field(default_factory=dict)
     _lookups: int = 0
 
-    def value(self, node: Tensor, position: Position, guard: Guard = ()) -> Value:
-        """The element at a position. Nothing is read where the guard fails."""
-        key = node, position, guard
+    def value(self, node: Tensor, position: Position, mask: Mask = ()) -> Value:
+        """The element at a position. Nothing is read where the mask fails."""
+        key = node, position, mask
         if key not in self._memo:
-            self._memo[key] = self._resolve(node, position, guard)
+            self._memo[key] = self._resolve(node, position, mask)
         return self._memo[key]
 
-    def masked(self, node: Tensor, position: Position, guard: Guard, fill: float) -> Value:
-        return select(guard, self.value(node, position, guard), Number(node.dtype, fill))
+    def masked(self, node: Tensor, position: Position, mask: Mask, fill: float) -> Value:
+        return select(mask, self.value(node, position, mask), Number(node.dtype, fill))
 
-    def _resolve(self, node: Tensor, position: Position, guard: Guard) -> Value:
+    def _resolve(self, node: Tensor, position: Position, mask: Mask) -> Value:
         if node in self.provided:
             return self.provided[node]
         if not _is_table_by_lane(node, position) and (storage := self.storage_of(node)):
             address = storage.address(position)
-            return Load(node.dtype, storage, address, _bearing_on(address, guard))
+            return Load(node.dtype, storage, address, _bearing_on(address, mask))
         match node:
             case Elementwise():
-                arguments = tuple(self._broadcast(x, node, position, guard) for x in node.inputs)
+                arguments = tuple(self._broadcast(x, node, position, mask) for x in node.inputs)
                 if node.function == "copy":
                     return arguments[0]
                 return Apply(node.dtype, node.function, _unfoldable(node.function, arguments))
             case View():
                 source = self.located[node] if node in self.located else node.locate(position)
-                return self.value(node.inputs[0], source, guard)
+                return self.value(node.inputs[0], source, mask)
             case Packed():
-                return self.value(node.inputs[0], position, guard)
+                return self.value(node.inputs[0], position, mask)
             case Pad():
-                return self._padded(node, position, guard)
+                return self._padded(node, position, mask)
             case Concat():
-                return self._joined(node, position, guard)
+                return self._joined(node, position, mask)
             case Lookup():
-                return self._looked_up(node, position, guard)
+                return self._looked_up(node, position, mask)
             case Iota():
                 return Index(node.dtype, position[0])
             case Constant() | Sizes():
@@ -237,46 +237,46 @@ class Evaluator:
                 return _chosen(flatten(position, node.shape), numbers)
         raise AssertionError(f"{type(node).__name__} cannot be inlined")
 
-    def _broadcast(self, x: Tensor, user: Tensor, position: Position, guard: Guard) -> Value:
-        return self.value(x, broadcast_source(position, user.shape, x.shape), guard)
+    def _broadcast(self, x: Tensor, user: Tensor, position: Position, mask: Mask) -> Value:
+        return self.value(x, broadcast_source(position, user.shape, x.shape), mask)
 
-    def _padded(self, node: Pad, position: Position, guard: Guard) -> Value:
+    def _padded(self, node: Pad, position: Position, mask: Mask) -> Value:
         x, fill = node.inputs
         source = tuple(c - before for c, before in zip(position, node.before, strict=True))
-        inside: Guard = ()
+        inside: Mask = ()
         for c, before, length, padded in zip(source, node.before, x.shape, node.shape, strict=True):
             inside += () if never_negative(-before) else conditions(c)
             inside += () if never_negative(before + length - padded) else below(c, length)
-        return select(inside, self.value(x, source, guard + inside), self.value(fill, ()))
+        return select(inside, self.value(x, source, mask + inside), self.value(fill, ()))
 
-    def _joined(self, node: Concat, position: Position, guard: Guard) -> Value:
+    def _joined(self, node: Concat, position: Position, mask: Mask) -> Value:
         first, second = node.inputs
         rest = position[node.axis] - first.shape[node.axis]
         shifted = replaced(position, node.axis, rest)
         in_first, in_second = conditions(-rest - 1), conditions(rest)
         if not in_first:
-            return self.value(first, position, guard)
+            return self.value(first, position, mask)
         if not in_second:
-            return self.value(second, shifted, guard)
+            return self.value(second, shifted, mask)
         return Select(
             node.dtype,
             in_first,
-            self.value(first, position, guard + in_first),
-            self.value(second, shifted, guard + in_second),
+            self.value(first, position, mask + in_first),
+            self.value(second, shifted, mask + in_second),
         )
 
-    def _looked_up(self, node: Lookup, position: Position, guard: Guard) -> Value:
+    def _looked_up(self, node: Lookup, position: Position, mask: Mask) -> Value:
         x = node.inputs[0]
         source: list[Size] = []
         for coordinate, length in zip(node.coordinates, x.shape, strict=True):
             if isinstance(coordinate, int):
                 source.append(position[coordinate])
                 continue
-            index = self._broadcast(coordinate, node, position, guard)
-            checked = Checked(INT32, index, length, guard)
+            index = self._broadcast(coordinate, node, position, mask)
+            checked = Checked(INT32, index, length, mask)
             self._lookups += 1
             source.append(Variable(f"index{self._lookups}", length, checked).expr)
-        return self.value(x, tuple(source), guard)
+        return self.value(x, tuple(source), mask)
 
 
 def is_table(node: Tensor) -> bool:
@@ -288,10 +288,10 @@ def _is_table_by_lane(node: Tensor, position: Position) -> bool:
     return is_table(node) and {v.name for c in position for v in variables_of(c)} == {LANE}
 
 
-def _bearing_on(address: Size, guard: Guard) -> Guard:
+def _bearing_on(address: Size, mask: Mask) -> Mask:
     """Leave out conditions on other variables, so that one load of a bias serves many rows."""
     used = variables_of(address)
-    return tuple(c for c in guard if not variables_of(c) or variables_of(c) & used)
+    return tuple(c for c in mask if not variables_of(c) or variables_of(c) & used)
 
 
 def _chosen(index: Size, numbers: list[Number]) -> Value:

@@ -77,12 +77,12 @@ def _sliced(array: Array, layout: SlicedLayout) -> Array:
         if length % depth:
             band = np.pad(band, [*[(0, 0)] * (array.ndim - 1), (0, -length % depth)])
         band = band.reshape(*batch, -1, ceil_div(length, depth), depth).swapaxes(-2, -3)
-        for part, values in enumerate([band] if layout.parts == 1 else _bfloat16_parts(band)):
-            packed[..., part, start : start + step, :] = values
+        for limb, values in enumerate([band] if layout.limbs == 1 else _bfloat16_limbs(band)):
+            packed[..., limb, start : start + step, :] = values
     return packed
 
 
-def _bfloat16_parts(array: Array) -> Iterator[Array]:
+def _bfloat16_limbs(array: Array) -> Iterator[Array]:
     half_step, upper_half = np.uint32(0x8000), np.uint32(0xFFFF0000)
     rest = array.astype(np.float32)
     rest[np.isnan(rest)] = np.nan  # whose bits, unlike some NaNs', survive rounding

@@ -1,4 +1,4 @@
-// The product's teams as single threads, whose fragments are four neighbouring results.
+// The product's warps as single threads, whose fragments are four neighbouring results.
 //
 // In each step the workgroup moves a slice of both operands from registers to shared memory,
 // asks for the next, and multiplies. With two buffers a step needs one barrier and not two.
@@ -74,16 +74,16 @@ void add_products(inout T sum, uvec4 a, uvec4 b) {
     }
 }
 
-void multiply(ivec3 team, int a_start, int b_start) {
+void multiply(ivec3 warp, int a_start, int b_start) {
     [[{{ unroll_on_gpu }}]] for (int k = 0; k < FRAGMENTS.z; k++) {
-        int vector = k * TEAMS.z + team.z;
+        int vector = k * WARPS.z + warp.z;
         uvec4 a[FRAGMENTS.x];
         [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
-            a[i] = staged[a_start + (i * TEAMS.x + team.x) * OPERAND_STRIDE + vector];
+            a[i] = staged[a_start + (i * WARPS.x + warp.x) * OPERAND_STRIDE + vector];
         }
         [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) {
             [[unroll]] for (int column = 0; column < 4; column++) {
-                int row = column * QUADS + j * TEAMS.y + team.y;
+                int row = column * QUADS + j * WARPS.y + warp.y;
                 uvec4 b = staged[b_start + row * OPERAND_STRIDE + vector];
                 [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
                     add_products(sums[i][j][column], a[i], b);
@@ -93,7 +93,7 @@ void multiply(ivec3 team, int a_start, int b_start) {
     }
 }
 
-void multiply_steps(int item, ivec2 corner, ivec3 team, int first, int end) {
+void multiply_steps(int item, ivec2 corner, ivec3 warp, int first, int end) {
     [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
         [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) sums[i][j] = T[4](T(0), T(0), T(0), T(0));
     }
@@ -111,18 +111,18 @@ void multiply_steps(int item, ivec2 corner, ivec3 team, int first, int end) {
         fetch_b(item, corner, min(step + 1, end - 1));
 {% endif %}
         barrier();
-        multiply(team, a_start, b_start);
+        multiply(warp, a_start, b_start);
         if (BUFFERS == 1) barrier();
     }
     if (BUFFERS > 1) barrier();
 }
 
-void stage_sums(ivec3 team, int pass) {
+void stage_sums(ivec3 warp, int pass) {
     const int PER_PASS = FRAGMENTS.x / PASSES;
     [[unroll]] for (int i = 0; i < PER_PASS; i++) {
-        int row = team.z * BAND_ROWS + i * TEAMS.x + team.x;
+        int row = warp.z * BAND_ROWS + i * WARPS.x + warp.x;
         [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) {
-            stage_vector(row * RESULT_STRIDE + j * TEAMS.y + team.y, sums[pass * PER_PASS + i][j]);
+            stage_vector(row * RESULT_STRIDE + j * WARPS.y + warp.y, sums[pass * PER_PASS + i][j]);
         }
     }
 }

@@ -1,8 +1,8 @@
-// The product's teams as subgroups with cooperative matrices.
+// The product's warps as subgroups with cooperative matrices.
 //
-// Teams never wait for each other. In each step, one goes through a run of FRAGMENTS.z slices.
+// Warps never wait for each other. In each step, one goes through a run of FRAGMENTS.z slices.
 // If it prefetches, it asks for each slice a step before it multiplies it. If not, it needs fewer
-// registers, and other teams work while it waits.
+// registers, and other warps work while it waits.
 
 {% include "fragments.glsl" %}
 #define EACH_PHASE [[unroll]] for (int phase = 0; phase < FRAGMENTS.z; phase++)
@@ -11,68 +11,68 @@ FRAGMENT_SUM sums[FRAGMENTS.x][FRAGMENTS.y];
 Fetched_a fetched_a[FRAGMENTS.z][FRAGMENTS.x];
 Fetched_b fetched_b[FRAGMENTS.z][FRAGMENTS.y];
 
-// The first row of A and of B in a team's i-th fragments.
-ivec2 first_rows(ivec2 corner, ivec3 team, int i) {
-    return corner + (i * TEAMS.xy + team.xy) * FRAGMENT.xy;
+// The first row of A and of B in a warp's i-th fragments.
+ivec2 first_rows(ivec2 corner, ivec3 warp, int i) {
+    return corner + (i * WARPS.xy + warp.xy) * FRAGMENT.xy;
 }
 
-void fetch_slice(int item, ivec2 corner, ivec3 team, int step, int phase) {
-    ivec2 slice = ivec2(step * TEAMS.z + team.z, phase);
+void fetch_slice(int item, ivec2 corner, ivec3 warp, int step, int phase) {
+    ivec2 slice = ivec2(step * WARPS.z + warp.z, phase);
     [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
-        fetched_a[phase][i] = fetch_a(item, first_rows(corner, team, i).x, slice);
+        fetched_a[phase][i] = fetch_a(item, first_rows(corner, warp, i).x, slice);
     }
     [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) {
-        fetched_b[phase][j] = fetch_b(item, first_rows(corner, team, j).y, slice);
+        fetched_b[phase][j] = fetch_b(item, first_rows(corner, warp, j).y, slice);
     }
 }
 
-void multiply_slice(int item, ivec2 corner, ivec3 team, int step, int phase) {
-    ivec2 slice = ivec2(step * TEAMS.z + team.z, phase);
+void multiply_slice(int item, ivec2 corner, ivec3 warp, int step, int phase) {
+    ivec2 slice = ivec2(step * WARPS.z + warp.z, phase);
     SliceB b[FRAGMENTS.y];
     [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) {
-        b[j] = fill_b(item, first_rows(corner, team, j).y, slice, fetched_b[phase][j]);
+        b[j] = fill_b(item, first_rows(corner, warp, j).y, slice, fetched_b[phase][j]);
     }
     [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
-        SliceA a = fill_a(item, first_rows(corner, team, i).x, slice, fetched_a[phase][i]);
+        SliceA a = fill_a(item, first_rows(corner, warp, i).x, slice, fetched_a[phase][i]);
         [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) multiply_add(a, b[j], sums[i][j]);
     }
 }
 
-void multiply_steps(int item, ivec2 corner, ivec3 team, int first, int end) {
+void multiply_steps(int item, ivec2 corner, ivec3 warp, int first, int end) {
     [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
         [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) sums[i][j] = FRAGMENT_SUM(0.0);
     }
 {% if tile.buffers and refetches %}
-    EACH_PHASE fetch_slice(item, corner, team, first, phase);
+    EACH_PHASE fetch_slice(item, corner, warp, first, phase);
     [[dont_unroll]] for (int step = first; step < end - 1; step++) {
         EACH_PHASE {
-            multiply_slice(item, corner, team, step, phase);
+            multiply_slice(item, corner, warp, step, phase);
             // Without the barriers, drivers move all loads to the top and run out of registers.
             subgroupBarrier();
-            fetch_slice(item, corner, team, step + 1, phase);
+            fetch_slice(item, corner, warp, step + 1, phase);
             subgroupBarrier();
         }
     }
-    EACH_PHASE multiply_slice(item, corner, team, end - 1, phase);
+    EACH_PHASE multiply_slice(item, corner, warp, end - 1, phase);
 {% elif tile.buffers %}
-    EACH_PHASE fetch_slice(item, corner, team, first, phase);
-    EACH_PHASE multiply_slice(item, corner, team, first, phase);
+    EACH_PHASE fetch_slice(item, corner, warp, first, phase);
+    EACH_PHASE multiply_slice(item, corner, warp, first, phase);
 {% else %}
     [[dont_unroll]] for (int step = first; step < end; step++) {
         EACH_PHASE {
-            fetch_slice(item, corner, team, step, phase);
-            multiply_slice(item, corner, team, step, phase);
+            fetch_slice(item, corner, warp, step, phase);
+            multiply_slice(item, corner, warp, step, phase);
         }
     }
 {% endif %}
 }
 
-void stage_sums(ivec3 team, int pass) {
+void stage_sums(ivec3 warp, int pass) {
     const int PER_PASS = FRAGMENTS.x / PASSES;
     [[unroll]] for (int i = 0; i < PER_PASS; i++) {
-        int row = team.z * BAND_ROWS + (i * TEAMS.x + team.x) * FRAGMENT.x;
+        int row = warp.z * BAND_ROWS + (i * WARPS.x + warp.x) * FRAGMENT.x;
         [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) {
-            int start = row * RESULT_STRIDE + (j * TEAMS.y + team.y) * (FRAGMENT.y / 4);
+            int start = row * RESULT_STRIDE + (j * WARPS.y + warp.y) * (FRAGMENT.y / 4);
             coopMatStore(sums[pass * PER_PASS + i][j], staged, start, RESULT_STRIDE,
                          gl_CooperativeMatrixLayoutRowMajor);
         }

@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from onnx2gpu.planner.costs.reduce import Sharing
+from onnx2gpu.planner.costs.reduce import ReduceTile
 from tests.oracle import (
     booleans,
     case,
@@ -158,5 +158,5 @@ def test_bad_axes_are_refused():
 
 @pytest.mark.parametrize(("workers", "splits"), [(4, 2), (16, 4), (32, 16), (2, 16)])
 def test_workgroups_share_a_row(workers, splits, monkeypatch):
-    pick_tiles(monkeypatch, lambda *_: Sharing(64 // workers, workers, splits))
+    pick_tiles(monkeypatch, lambda *_: ReduceTile(64 // workers, workers, splits))
     check(node("ReduceMean", normal(3, 3000, 48), [1]))

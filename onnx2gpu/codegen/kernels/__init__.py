@@ -6,13 +6,13 @@ from dataclasses import replace
 from onnx2gpu.codegen.kernels import (
     attention,
     claim,
-    cumulate,
     elementwise,
     matmul,
     overwrite,
     patch,
     recurrent,
     reduce,
+    scan,
     sort,
     window,
 )
@@ -22,7 +22,7 @@ from onnx2gpu.planner.spec import KernelSpec, once_per_form
 WRITERS: dict[str, Callable[[KernelSpec], Iterable[Code]]] = {
     "attention": attention.write,
     "claim": claim.write,
-    "cumulate": cumulate.write,
+    "scan": scan.write,
     "elementwise": elementwise.write,
     "matmul": matmul.write,
     "overwrite": overwrite.write,

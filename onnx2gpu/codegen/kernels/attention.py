@@ -20,16 +20,16 @@ def write(spec: KernelSpec) -> Iterator[Code]:
     assert isinstance(scores, MatMul)
     assert isinstance(result, MatMul)
     assert spec.choice
-    problem, sharing = spec.choice.problem, spec.tile
+    problem, tile = spec.choice.problem, spec.tile
     engine, width = problem.engine, problem.width
     batch, (queries, keys) = scores.shape[:-2], scores.shape[-2:]
-    blocks = round_up(ceil_div(keys, engine.depth), sharing.layers)
+    blocks = round_up(ceil_div(keys, engine.depth), tile.key_warps)
 
     slices = ceil_div(int(scores.inputs[0].shape[-1]), engine.depth)
-    rows = sharing.fragments * sharing.teams * engine.rows
+    rows = tile.fragments * tile.query_warps * engine.rows
     sources = {
         "q": (scores.inputs[0], Slicing(1, slices, engine.depth), rows),
-        "k": (scores.inputs[1], Slicing(1, slices, engine.depth), engine.depth * sharing.layers),
+        "k": (scores.inputs[1], Slicing(1, slices, engine.depth), engine.depth * tile.key_warps),
         "v": (result.inputs[1], Slicing(blocks, 1, engine.depth), engine.columns),
     }
     operands = {
@@ -49,12 +49,12 @@ def write(spec: KernelSpec) -> Iterator[Code]:
     yield source.render(
         "attention",
         product(batch) * ceil_div(queries, rows),
-        sharing.teams * sharing.layers * engine.team,
-        engine.team,
+        tile.query_warps * tile.key_warps * engine.warp,
+        engine.warp,
         operations=scores.size * (scores.inputs[0].shape[-1] + result.shape[-1]) * 2,
         matrix_type=engine.matrix_type,
         engine=engine,
-        sharing=sharing,
+        tile=tile,
         operands=operands,
         queries=queries,
         blocks=blocks,

@@ -7,7 +7,7 @@ from onnx2gpu.codegen.source import Code, Source
 from onnx2gpu.graph.movement import Position, unflatten_position
 from onnx2gpu.graph.sizes import Size, ceil_div, hint, product
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.positions import LANE, Guard, below, position_of, sweep, variable
+from onnx2gpu.planner.positions import LANE, Mask, below, position_of, sweep, variable
 from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.storage import Storage, lanes_for
 
@@ -28,17 +28,17 @@ def fill(spec: KernelSpec, x: Tensor) -> Code:
 
     order = storage.layout.order(result.rank)
     if order and order[-1] != read_axis and hint(result.shape[order[-1]]) >= lanes:
-        count, position, guard = _transposing(storage, read_axis, lane, lanes)
+        count, position, mask = _transposing(storage, read_axis, lane, lanes)
         in_padding = storage.layout.lanes == lanes
     else:
         flat = sweep("vector", result.shape, order, lane, lanes, storage.layout.lanes)
-        count, position, guard = flat.count, position_of(flat), flat.guard
+        count, position, mask = flat.count, position_of(flat), flat.mask
         in_padding = True
 
-    value = spec.evaluator().value(x, position, guard)
+    value = spec.evaluator().value(x, position, mask)
     function = Function(source, "compute", ["vector"], lane, lanes)
-    guards = ((), guard) if in_padding else (guard, ())
-    function.stores(value, storage, storage.address(position), *guards)
+    masks = ((), mask) if in_padding else (mask, ())
+    function.stores(value, storage, storage.address(position), *masks)
     return render(source, count)
 
 
@@ -50,7 +50,7 @@ def render(source: Source, count: Size) -> Code:
 
 def _transposing(
     storage: Storage, read_axis: int, lane: Size, lanes: int
-) -> tuple[Size, Position, Guard]:
+) -> tuple[Size, Position, Mask]:
     """Order the threads so that a subgroup both reads and writes whole cache sectors."""
     shape = storage.shape
     *outer, write_axis = (a for a in storage.layout.order(len(shape)) if a != read_axis)

@@ -28,9 +28,9 @@ def write(spec: KernelSpec) -> Iterator[Code]:
     bindings = {}
     if tile.splits > 1:
         partials = Storage(Role.SCRATCH, FLOAT32, (tiles, tile.splits, tile.rows, tile.columns))
-        bindings = source.hand_over(partials, tiles)
+        bindings = source.split_k(partials, tiles)
     yield source.render(
-        "matmul", tiles * tile.splits, operations=operations(node), hand_over=bindings, **parameters
+        "matmul", tiles * tile.splits, operations=operations(node), split_k=bindings, **parameters
     )
 
 
@@ -41,7 +41,7 @@ def write_tile(spec: KernelSpec, source: Source, node: MatMul, tile: Tile) -> di
     slicing = engine.slicing(tile, steps)
     return {
         "threads": tile.threads,
-        "subgroup": engine.team if engine.matrix_type else None,
+        "subgroup": engine.warp if engine.matrix_type else None,
         "matrix_type": engine.matrix_type,
         "engine": engine,
         "tile": tile,

@@ -32,8 +32,8 @@ class Loader(NamedTuple):
     """None if no tile hangs over it."""
     moves_halves: bool
     """Whether it gives eight 16-bit values as they are stored, and not an array of numbers."""
-    parts: int = 1
-    """How many parts of each number are stored apart."""
+    limbs: int = 1
+    """How many limbs of each number are stored apart."""
     may_overflow: bool = False
     scattered: bool = False
     """Whether neighbours along K lie apart in memory."""
@@ -56,14 +56,14 @@ def write_loader(
     item = broadcast_source(batch_position(batch), batch, x.shape[:-2])
     number, row = variable("run", runs) * phases + variable("phase", phases), variable("row", rows)
     offset = variable("vector", slice_depth // lanes) * lanes + lane
-    parameters = ["item", "row", "run", "phase", "vector", "part"]
+    parameters = ["item", "row", "run", "phase", "vector", "limb"]
     function = Function(source, f"load_{name}", parameters, lane, lanes, prefetches=True)
 
     if (storage := spec.operands.get(x)) and isinstance(storage.layout, SlicedLayout):
-        position = (*item, number, variable("part", engine.parts), row, offset)
+        position = (*item, number, variable("limb", engine.limbs), row, offset)
         address = storage.layout.slice_address(position, x.shape)
         function.returns_halves(Load(x.dtype, storage, address, below(number * slice_depth, depth)))
-        return Loader(last_row, moves_halves=True, parts=engine.parts)
+        return Loader(last_row, moves_halves=True, limbs=engine.limbs)
 
     k = number * slice_depth + offset
     value = spec.evaluator().masked(x, (*item, row, k), below(k, depth), 0)
@@ -102,7 +102,7 @@ def write_store(
         Function(source, "store", parameters, lane, lanes, prefetches=True),
         {node: Provided(node.dtype, "totals")},
         (*batch_position(node.shape[:-2]), row, column),
-        guard=below(row, rows) + below(vector * lanes, columns),
+        mask=below(row, rows) + below(vector * lanes, columns),
         overhang=below(column, columns),
     )
     return _is_scattered(address, lane)

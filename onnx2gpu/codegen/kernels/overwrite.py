@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from onnx2gpu.codegen.functions import Function
-from onnx2gpu.codegen.kernels import cumulate, elementwise
+from onnx2gpu.codegen.kernels import elementwise, scan
 from onnx2gpu.codegen.source import Code, Source
 from onnx2gpu.graph.movement import Position, replaced
 from onnx2gpu.graph.scattering import Overwritten
 from onnx2gpu.graph.sizes import Variable
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.positions import Guard, position_of, sweep
+from onnx2gpu.planner.positions import Mask, position_of, sweep
 from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.values import Value
 
@@ -26,11 +26,11 @@ def write(spec: KernelSpec) -> Iterator[Code]:
 def write_totals(spec: KernelSpec) -> Iterator[Code]:
     """The updates follow from running totals, which the second dispatch computes."""
 
-    def store(function: Function, totals: Value, position: Position, guard: Guard) -> None:
-        _store(spec, function, {spec.anchors[0]: totals}, position, guard)
+    def store(function: Function, totals: Value, position: Position, mask: Mask) -> None:
+        _store(spec, function, {spec.anchors[0]: totals}, position, mask)
 
     yield elementwise.fill(spec, spec.result.inputs[0])
-    yield cumulate.scan(spec, store)
+    yield scan.accumulate(spec, store)
 
 
 def _store(
@@ -38,13 +38,13 @@ def _store(
     function: Function,
     provided: dict[Tensor, Value],
     position: Position,
-    guard: Guard,
+    mask: Mask,
 ) -> None:
     node, evaluator = spec.result, spec.evaluator(provided)
     assert isinstance(node, Overwritten)
     _, targets, updates = node.inputs
-    index = evaluator.value(targets, position, guard)
+    index = evaluator.value(targets, position, mask)
     target = Variable("target", node.shape[node.axis], index).expr
     address = spec.storage.address(replaced(position, node.axis, target))
-    value = evaluator.value(updates, position, guard)
-    function.stores(value, spec.storage, address, (*guard, target))
+    value = evaluator.value(updates, position, mask)
+    function.stores(value, spec.storage, address, (*mask, target))

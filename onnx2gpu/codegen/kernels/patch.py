@@ -56,13 +56,13 @@ def write(spec: KernelSpec) -> Iterator[Code]:
     lane = variable(LANE, lanes)
     channel = variable("vector", tiled_channels // lanes) * lanes + lane
     image, *pixel = patch_pixel(item, variable("row", tile.rows))
-    guard = below(channel, channels)
+    mask = below(channel, channels)
     for c, length in zip(pixel, padded.shape[2:], strict=True):
-        guard += below(c, length)
+        mask += below(c, length)
     evaluator = spec.evaluator({node: Provided(node.dtype, "totals")})
     names = ["item", "row", "vector", f"float totals[{lanes}]"]
     activate = Function(source, "activate", names, lane, lanes, prefetches=True)
-    activate.returns(evaluator.value(padded, (image, channel, *pixel), guard))
+    activate.returns(evaluator.value(padded, (image, channel, *pixel), mask))
 
     lane = variable(LANE, QUAD)
     channel = variable("vector", tiled_channels // QUAD) * QUAD + lane

@@ -13,13 +13,13 @@ from onnx2gpu.graph.dtypes import INT32
 from onnx2gpu.graph.recurrence import LANES, Phase, Recurrence
 from onnx2gpu.graph.sizes import Size, ceil_div
 from onnx2gpu.graph.tensor import Input, Tensor
-from onnx2gpu.planner.costs.recurrent import Problem, Sharing
+from onnx2gpu.planner.costs.recurrent import Problem, RecurrentTile
 from onnx2gpu.planner.positions import LANE, below, variable
 from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.values import Index, Provided, Value
 from onnx2gpu_runtime.capabilities import Capabilities
 
-MAX_TURN_STEPS = 1024
+MAX_ITERATION_STEPS = 1024
 """Keeps a dispatch far from any watchdog."""
 LOOP_MARGIN = 4
 
@@ -32,14 +32,14 @@ def write(spec: KernelSpec) -> Iterator[Code]:
     steps, directions, batch, vectors, units = node.shape
     _, gates, columns, _, _ = weights.shape
     assert spec.choice
-    problem, sharing, phases = spec.choice.problem, spec.tile, len(node.phases)
+    problem, tile, phases = spec.choice.problem, spec.tile, len(node.phases)
 
     step, direction, item, _, unit = position = tuple(
         map(variable, ("step", "direction", "item", "vector", "unit"), node.shape)
     )
     storage = spec.storage
     lane = variable(LANE, LANES)
-    column = variable("column", problem.own_columns(sharing) * sharing.workers)
+    column = variable("column", problem.own_columns(tile) * tile.workers)
     place = direction, variable("gate", gates), column, unit, lane
     load = Function(source, "load_weights", ["direction", "gate", "unit", "column"], lane, LANES)
     load.returns(spec.evaluator().masked(weights, place, below(column, columns), 0))
@@ -52,20 +52,18 @@ def write(spec: KernelSpec) -> Iterator[Code]:
         _write_updates(spec, source, node, phase, step, direction, item, unit)
 
     replacers = {v: number for number, phase in enumerate(node.phases) for v in phase.targets}
-    turn_stages = _turn_stages(problem, sharing, spec.capabilities)
+    iteration_stages = _iteration_stages(problem, tile, spec.capabilities)
     yield source.render(
         "recurrent",
-        directions * ceil_div(batch, sharing.items) * ceil_div(units, sharing.units),
-        sharing.threads,
+        directions * ceil_div(batch, tile.items) * ceil_div(units, tile.units),
+        tile.threads,
         operations=2 * steps * batch * weights.size,
-        turns=ceil_div(steps * phases, turn_stages),
+        iterations=ceil_div(steps * phases, iteration_stages),
         node=node,
-        sharing=sharing,
+        tile=tile,
         replaced_in=[replacers[vector] for vector in range(vectors)],
-        held=1
-        if spec.capabilities.software
-        else problem.held_columns(sharing, spec.options.target),
-        turn_stages=turn_stages,
+        held=1 if spec.capabilities.software else problem.held_columns(tile, spec.options.target),
+        iteration_stages=iteration_stages,
         lanes=LANES,
         type=source.type(node.dtype),
         binding=source.share(storage),
@@ -106,12 +104,12 @@ def _write_updates(
         function.returns(evaluator.value(result, ()))
 
 
-def _turn_stages(problem: Problem, sharing: Sharing, capabilities: Capabilities) -> int:
+def _iteration_stages(problem: Problem, tile: RecurrentTile, capabilities: Capabilities) -> int:
     """One, or else whole steps."""
-    if sharing.units < problem.units:
+    if tile.units < problem.units:
         return 1
-    steps = MAX_TURN_STEPS
+    steps = MAX_ITERATION_STEPS
     if budget := capabilities.max_loop_iterations:
-        each_gate = problem.own_columns(sharing) * sharing.items * LANES + sharing.workers
+        each_gate = problem.own_columns(tile) * tile.items * LANES + tile.workers
         steps = min(steps, max(budget // (LOOP_MARGIN * problem.gates * each_gate), 1))
     return steps * problem.phases

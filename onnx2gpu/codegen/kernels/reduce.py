@@ -11,7 +11,7 @@ from onnx2gpu.graph.dtypes import FLOAT32, INT32
 from onnx2gpu.graph.reduction import Reduce, identity
 from onnx2gpu.graph.sizes import Size, ceil_div, hint
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.costs.reduce import BATCH, Sharing, prologue_workers
+from onnx2gpu.planner.costs.reduce import BATCH, ReduceTile, prologue_workers
 from onnx2gpu.planner.kernels.reduce import revisits_rows, rows_of, subgroup_of
 from onnx2gpu.planner.kernels.rows import Rows
 from onnx2gpu.planner.spec import KernelSpec
@@ -31,8 +31,8 @@ class Level(NamedTuple):
 
 
 def write(spec: KernelSpec) -> Iterator[Code]:
-    source, sharing = Source(spec.capabilities), spec.tile
-    threads = sharing.rows * sharing.workers
+    source, tile = Source(spec.capabilities), spec.tile
+    threads = tile.rows * tile.workers
     prologue = [_write_level(x, source, i, threads) for i, x in enumerate(spec.producers)]
     stages = [x for x in spec.anchors if isinstance(x, Reduce)]
     rows = rows_of(spec)
@@ -43,25 +43,25 @@ def write(spec: KernelSpec) -> Iterator[Code]:
         provided[stage] = Provided(stage.dtype, f"reduced{number}", varies=not rows.along_row)
     if stores_rows := revisits_rows(spec):
         function = _by_column(source, "store", rows)
-        write_epilogue(spec, function, provided, rows.position, (), rows.guard)
+        write_epilogue(spec, function, provided, rows.position, (), rows.mask)
     else:
         function = Function(source, "store", ["row"], rows.result_lane, rows.width)
-        write_epilogue(spec, function, provided, rows.result_position, (), rows.rows.guard)
+        write_epilogue(spec, function, provided, rows.result_position, (), rows.rows.mask)
 
-    row_groups, subgroup = ceil_div(rows.rows.count, sharing.rows), subgroup_of(spec)
+    row_groups, subgroup = ceil_div(rows.rows.count, tile.rows), subgroup_of(spec)
     bindings = {}
-    if sharing.splits > 1:
-        partials = _partials(stages[0], row_groups, sharing, rows.width)
-        bindings = source.hand_over(partials, row_groups)
-    batch = min(BATCH, ceil_div(hint(rows.columns.count), sharing.workers * sharing.splits))
+    if tile.splits > 1:
+        partials = _partials(stages[0], row_groups, tile, rows.width)
+        bindings = source.split_k(partials, row_groups)
+    batch = min(BATCH, ceil_div(hint(rows.columns.count), tile.workers * tile.splits))
     yield source.render(
         "reduce",
-        row_groups * sharing.splits,
+        row_groups * tile.splits,
         threads,
         subgroup if subgroup and threads % subgroup == 0 else None,
         rows=rows.rows.count,
         columns=rows.columns.count,
-        sharing=sharing,
+        tile=tile,
         along_row=rows.along_row,
         lanes=rows.lanes,
         width=rows.width,
@@ -69,7 +69,7 @@ def write(spec: KernelSpec) -> Iterator[Code]:
         software=spec.capabilities.software,
         stores_rows=stores_rows,
         stages=[_stage(source, stage) for stage in stages],
-        hand_over=bindings,
+        split_k=bindings,
         prologue=prologue,
     )
 
@@ -87,7 +87,7 @@ def _write_load(
 ) -> None:
     fill = identity(stage.combiner, stage.dtype)
     evaluator = spec.evaluator(provided)
-    function.returns(evaluator.masked(stage.inputs[0], rows.position, rows.guard, fill))
+    function.returns(evaluator.masked(stage.inputs[0], rows.position, rows.mask, fill))
 
 
 def _write_level(spec: KernelSpec, source: Source, number: int, threads: int) -> Level:
@@ -99,7 +99,7 @@ def _write_level(spec: KernelSpec, source: Source, number: int, threads: int) ->
     parameters = ["row", f"float sums[{rows.width}]"]
     keep = Function(source, f"keep{number}", parameters, rows.result_lane, rows.width)
     sums = Provided(node.dtype, "sums", varies=not rows.along_row)
-    write_epilogue(spec, keep, {node: sums}, rows.result_position, (), rows.rows.guard)
+    write_epilogue(spec, keep, {node: sums}, rows.result_position, (), rows.rows.mask)
     counts = int(rows.rows.count), int(rows.columns.count)
     workers = prologue_workers(*counts, threads, spec.options.target)
     return Level(*counts, rows.lanes, rows.width, workers)
@@ -113,6 +113,6 @@ def _stage(source: Source, stage: Reduce) -> dict[str, str]:
     }
 
 
-def _partials(stage: Reduce, row_groups: Size, sharing: Sharing, width: int) -> Storage:
+def _partials(stage: Reduce, row_groups: Size, tile: ReduceTile, width: int) -> Storage:
     dtype = stage.dtype if stage.dtype.itemsize >= FLOAT32.itemsize else INT32
-    return Storage(Role.SCRATCH, dtype, (row_groups, sharing.splits, sharing.rows, width))
+    return Storage(Role.SCRATCH, dtype, (row_groups, tile.splits, tile.rows, width))

@@ -49,10 +49,10 @@ def write(spec: KernelSpec) -> Iterator[Code]:
     line = variable("line", problem.lines(blocking.height))
     *pixel, start = geometry.source(tuple(corner), last(line, 0))
     pixel.append(start + variable("column", problem.offsets(blocking.width)[-1] + 1))
-    guard = below(channel, channels)
+    mask = below(channel, channels)
     for c, pixels, length in zip(pixel, block, x.shape[2:], strict=True):
-        guard += below(c, length) if pixels > 1 else ()
-    value = spec.evaluator().value(x, (image, channel, *pixel), guard)
+        mask += below(c, length) if pixels > 1 else ()
+    value = spec.evaluator().value(x, (image, channel, *pixel), mask)
     parameters = ["block", "vector", "plane", "line", "column"]
     Function(source, "load_input", parameters, lane, lanes).returns(value)
 
@@ -97,7 +97,7 @@ def write_store(
         Function(source, "store", parameters, variable(LANE, lanes), lanes, prefetches=True),
         {window: Provided(window.dtype, "totals")},
         (image, channel, *pixel),
-        guard=tuple(itertools.chain(*inside)),
+        mask=tuple(itertools.chain(*inside)),
         overhang=below(channel, channels),
     )
 

@@ -15,10 +15,10 @@ from operator import add, mul
 from typing import NamedTuple
 
 from onnx2gpu.graph.contraction import matmul
-from onnx2gpu.graph.cumulation import Combine, cumulate, delayed
 from onnx2gpu.graph.dtypes import INT32
 from onnx2gpu.graph.movement import concat, iota, move_axis, narrow, pad, reshape, unsqueeze
 from onnx2gpu.graph.reduction import reduce
+from onnx2gpu.graph.scan import Combine, cumulate, delayed
 from onnx2gpu.graph.sizes import Size, ceil_div, same
 from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, full, maximum, where
 

@@ -6,7 +6,6 @@ from operator import add
 from typing import Any, NamedTuple
 
 from onnx2gpu.graph.contraction import matmul
-from onnx2gpu.graph.cumulation import cumulate
 from onnx2gpu.graph.dtypes import INT32, UINT8, is_float
 from onnx2gpu.graph.movement import (
     iota,
@@ -19,6 +18,7 @@ from onnx2gpu.graph.movement import (
     unsqueeze,
 )
 from onnx2gpu.graph.reduction import reduce, softmax
+from onnx2gpu.graph.scan import cumulate
 from onnx2gpu.graph.scattering import last_writer
 from onnx2gpu.graph.sizes import Size, ceil_div, product
 from onnx2gpu.graph.sorting import arg_sort

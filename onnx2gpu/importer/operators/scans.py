@@ -3,12 +3,12 @@
 import math
 from operator import add, mul
 
-from onnx2gpu.graph.cumulation import Combine, cumulate, delayed
 from onnx2gpu.graph.dtypes import BOOL, INT32, INT64
 from onnx2gpu.graph.folding import NOBODY
 from onnx2gpu.graph.host import read_ints, read_sizes
 from onnx2gpu.graph.movement import concat, narrow, normal_axis, reshape, take, unsqueeze
 from onnx2gpu.graph.reduction import reduce
+from onnx2gpu.graph.scan import Combine, cumulate, delayed
 from onnx2gpu.graph.scattering import last_writer
 from onnx2gpu.graph.sizes import product, same
 from onnx2gpu.graph.tensor import Tensor, apply, cast, dimensions, full, maximum, minimum, where

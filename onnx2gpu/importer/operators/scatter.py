@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from operator import add, mul
 
-from onnx2gpu.graph.cumulation import Combine
 from onnx2gpu.graph.dtypes import BOOL, INT32, INT64, is_float
 from onnx2gpu.graph.host import read_sizes
 from onnx2gpu.graph.movement import (
@@ -15,6 +14,7 @@ from onnx2gpu.graph.movement import (
     take_along,
     unsqueeze,
 )
+from onnx2gpu.graph.scan import Combine
 from onnx2gpu.graph.scattering import checked, scatter
 from onnx2gpu.graph.sizes import Size, product
 from onnx2gpu.graph.tensor import Elementwise, Tensor, apply, cast, expand, full, maximum, minimum

@@ -9,16 +9,16 @@ from onnx2gpu.planner.storage import VECTOR_BYTES
 from onnx2gpu.targets import Target
 
 MAX_HELD_ELEMENTS = 2 * 16 * 64
-"""Of a team's results, in registers."""
+"""Of a warp's results, in registers."""
 
 
-class Sharing(NamedTuple):
+class AttentionTile(NamedTuple):
     fragments: int
-    """Of queries, for each team."""
-    teams: int
+    """Of queries, for each warp."""
+    query_warps: int
     """With different queries."""
-    layers: int
-    """Teams that share the keys."""
+    key_warps: int
+    """Warps that share the keys."""
 
 
 class Problem(NamedTuple):
@@ -36,29 +36,27 @@ class Problem(NamedTuple):
         return max(self.width, self.engine.depth) // 4 | 1
 
 
-def candidates(problem: Problem, target: Target) -> list[Sharing]:
+def candidates(problem: Problem, target: Target) -> list[AttentionTile]:
     engine, capabilities = problem.engine, target.capabilities
 
-    def fits(sharing: Sharing) -> bool:
-        teams = sharing.teams * sharing.layers
-        rows = sharing.fragments * engine.rows
-        shared_bytes = teams * rows * (problem.row_stride + 1) * VECTOR_BYTES
-        held = rows * problem.width * engine.parts
+    def fits(tile: AttentionTile) -> bool:
+        warps = tile.query_warps * tile.key_warps
+        rows = tile.fragments * engine.rows
+        shared_bytes = warps * rows * (problem.row_stride + 1) * VECTOR_BYTES
+        held = rows * problem.width * engine.limbs
         return (
-            teams * engine.team <= min(capabilities.max_threads, 256)
+            warps * engine.warp <= min(capabilities.max_threads, 256)
             and shared_bytes <= capabilities.shared_bytes
-            and (
-                sharing.fragments == 1 or (held <= MAX_HELD_ELEMENTS and not capabilities.software)
-            )
+            and (tile.fragments == 1 or (held <= MAX_HELD_ELEMENTS and not capabilities.software))
         )
 
-    def cost(sharing: Sharing) -> float:
+    def cost(tile: AttentionTile) -> float:
         """In blocks that a multiprocessor gets through when it is busy."""
-        fragments, teams, layers = sharing
-        groups = problem.items * ceil_div(problem.queries, fragments * teams * engine.rows)
-        resident = ceil_div(groups, capabilities.multiprocessors) * teams * layers
-        each = ceil_div(problem.blocks, layers) * (1 + fragments + 0.5 / teams) + 2 * fragments
+        fragments, warps, key_warps = tile
+        groups = problem.items * ceil_div(problem.queries, fragments * warps * engine.rows)
+        resident = ceil_div(groups, capabilities.multiprocessors) * warps * key_warps
+        each = ceil_div(problem.blocks, key_warps) * (1 + fragments + 0.5 / warps) + 2 * fragments
         return each * (max(resident, target.multiprocessor.busy_subgroups) + 0.1 * resident)
 
-    options = itertools.starmap(Sharing, itertools.product((1, 2), (1, 2, 4), (1, 2, 4, 8)))
+    options = itertools.starmap(AttentionTile, itertools.product((1, 2), (1, 2, 4), (1, 2, 4, 8)))
     return sorted(filter(fits, options), key=cost)

@@ -60,7 +60,7 @@ def tabulate(options: list[Tile]) -> Array:
             t.depth,
             t.threads,
             *t.fragments,
-            *t.teams,
+            *t.warps,
             t.buffers > 0,
             t.passes,
             t.shared_vectors,
@@ -80,15 +80,27 @@ def cycles(
     problem: Problem, table: Array, splits: Array, target: Target, rates: MatmulRates
 ) -> Array:
     """For each tile of a table. Infinite where K is too short for the splits."""
-    rows, columns, depth, threads, down, across, deep, tall, wide, layers, ahead, passes, shared = (
-        table
-    )
+    (
+        rows,
+        columns,
+        depth,
+        threads,
+        down,
+        across,
+        deep,
+        tall,
+        wide,
+        k_warps,
+        ahead,
+        passes,
+        shared,
+    ) = table
     engine, (a, b), core = problem.engine, problem.readings, target.multiprocessor
     all_steps = np.ceil(problem.depth / depth)
     steps = np.ceil(all_steps / splits)
     count = problem.items * np.ceil(problem.rows / rows) * np.ceil(problem.columns / columns)
 
-    # What a workgroup does in one step. Teams on matrices load for themselves.
+    # What a workgroup does in one step. Warps on matrices load for themselves.
     direct = not engine.stages_operands
     vectors_a = rows * depth / engine.lanes * (wide if direct else 1)
     vectors_b = columns * depth / engine.lanes * (tall if direct else 1)
@@ -112,14 +124,14 @@ def cycles(
         loading = loading + (rows * wide + columns * tall) * depth * rates.load_byte / 16
     reuse = rates.window_reuse if a.is_window else 1
     filling = (rows * a.itemsize * reuse + columns * b.itemsize) * depth * rates.fill_byte
-    multiplying = rows * columns * depth * (2 * engine.parts - 1) * rates.product
+    multiplying = rows * columns * depth * (2 * engine.limbs - 1) * rates.product
     step = _overlapped(rates, loading, issuing + multiplying, filling)
 
     results = rows * columns
-    finish = results * (layers * 4 * rates.staged_byte + rates.stored) + rates.group
+    finish = results * (k_warps * 4 * rates.staged_byte + rates.stored) + rates.group
     held = held * np.where(ahead, 1, rates.transient)
     registers = (
-        results * layers / threads + held + rates.registers + 4 * (down + across) * engine.parts
+        results * k_warps / threads + held + rates.registers + 4 * (down + across) * engine.limbs
     )
     allowed = np.minimum(core.thread_registers, core.registers / threads)
     spilling = 1 + np.maximum(registers - allowed, 0) * rates.spill

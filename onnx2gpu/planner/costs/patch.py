@@ -28,7 +28,7 @@ WORTHWHILE = 1.0
 """The most time that one kernel may take, as a multiple of that of the two."""
 
 
-class Patching(NamedTuple):
+class PatchTile(NamedTuple):
     tile: Tile
     blocks: tuple[int, int]
     """Down and across a workgroup's region of the result."""
@@ -57,21 +57,21 @@ class Problem(NamedTuple):
         return (pixels[0] - 1) * stride + span, width
 
 
-def candidates(problem: Problem, target: Target) -> list[Patching]:
+def candidates(problem: Problem, target: Target) -> list[PatchTile]:
     """Best first, and none if two kernels would be quicker."""
     options, least = _ranked(problem, target)
     return options if options and least <= WORTHWHILE * _cycles_apart(problem, target) else []
 
 
 @lru_cache(4096)
-def _ranked(problem: Problem, target: Target) -> tuple[list[Patching], float]:
+def _ranked(problem: Problem, target: Target) -> tuple[list[PatchTile], float]:
     """With the cycles of the first."""
     options, table = _table(problem.product.engine, target)
     numbers, shapes = _shapes(problem, table, target)
     cost = cycles(problem, table[:, numbers], shapes, target, target.patch)
     best = np.argsort(cost, kind="stable")[: matmul_costs.CANDIDATES]
     pairs = zip(numbers[best], shapes.T[best].tolist(), strict=True)
-    ranked = [Patching(options[i], (down, across), height) for i, (down, across, height) in pairs]
+    ranked = [PatchTile(options[i], (down, across), height) for i, (down, across, height) in pairs]
     return ranked, cost.min(initial=math.inf)
 
 

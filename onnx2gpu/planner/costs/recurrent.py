@@ -10,7 +10,7 @@ from onnx2gpu.targets import Target
 MAX_THREADS, SOFTWARE_THREADS = 512, 64
 
 
-class Sharing(NamedTuple):
+class RecurrentTile(NamedTuple):
     workers: int
     """Threads on each unit's products."""
     units: int
@@ -31,24 +31,24 @@ class Problem(NamedTuple):
     itemsize: int
     """Of a weight."""
 
-    def own_columns(self, sharing: Sharing) -> int:
-        return ceil_div(ceil_div(self.units, LANES), sharing.workers)
+    def own_columns(self, tile: RecurrentTile) -> int:
+        return ceil_div(ceil_div(self.units, LANES), tile.workers)
 
-    def held_columns(self, sharing: Sharing, target: Target) -> int:
-        room = target.recurrent.held_weights // self.gates - sharing.items
-        return max(min(room // LANES, self.own_columns(sharing)), 1)
+    def held_columns(self, tile: RecurrentTile, target: Target) -> int:
+        room = target.recurrent.held_weights // self.gates - tile.items
+        return max(min(room // LANES, self.own_columns(tile)), 1)
 
 
-def candidates(problem: Problem, target: Target) -> list[Sharing]:
+def candidates(problem: Problem, target: Target) -> list[RecurrentTile]:
     capabilities = target.capabilities
     most = min(SOFTWARE_THREADS if capabilities.software else MAX_THREADS, capabilities.max_threads)
 
-    def fits(sharing: Sharing) -> bool:
-        source = sharing.workers * problem.own_columns(sharing) * LANES
-        numbers = sharing.items * (source + problem.gates * sharing.threads)
+    def fits(tile: RecurrentTile) -> bool:
+        source = tile.workers * problem.own_columns(tile) * LANES
+        numbers = tile.items * (source + problem.gates * tile.threads)
         return (
-            sharing.threads <= most
-            and sharing.items <= min(sharing.workers, 2 * problem.batch - 1)
+            tile.threads <= most
+            and tile.items <= min(tile.workers, 2 * problem.batch - 1)
             and numbers * max(problem.itemsize, 4) <= capabilities.shared_bytes
         )
 
@@ -57,22 +57,22 @@ def candidates(problem: Problem, target: Target) -> list[Sharing]:
     units = {min(n, problem.units) for n in (4, 8, 16, 32, 64, problem.units)}
     options = itertools.product(sorted(workers), sorted(units), (1, 2, 4, 8))
     return sorted(
-        filter(fits, itertools.starmap(Sharing, options)),
-        key=lambda sharing: _cycles(problem, sharing, target),
+        filter(fits, itertools.starmap(RecurrentTile, options)),
+        key=lambda tile: _cycles(problem, tile, target),
     )
 
 
-def _cycles(problem: Problem, sharing: Sharing, target: Target) -> float:
+def _cycles(problem: Problem, tile: RecurrentTile, target: Target) -> float:
     """Of one step."""
     rates = target.recurrent
-    slices, columns = ceil_div(problem.units, sharing.units), problem.own_columns(sharing)
-    groups = problem.directions * ceil_div(problem.batch, sharing.items) * slices
-    products = columns * LANES * problem.gates * sharing.items
-    loaded = columns - problem.held_columns(sharing, target) * (slices == 1)
-    nbytes = loaded * LANES * problem.gates * sharing.threads * problem.itemsize
-    nbytes += (slices > 1) * sharing.items * problem.units * 4
-    busy = products * sharing.threads / rates.products_per_cycle + nbytes / rates.bytes_per_cycle
-    serial = products * rates.product + sharing.workers * problem.gates * rates.partial
+    slices, columns = ceil_div(problem.units, tile.units), problem.own_columns(tile)
+    groups = problem.directions * ceil_div(problem.batch, tile.items) * slices
+    products = columns * LANES * problem.gates * tile.items
+    loaded = columns - problem.held_columns(tile, target) * (slices == 1)
+    nbytes = loaded * LANES * problem.gates * tile.threads * problem.itemsize
+    nbytes += (slices > 1) * tile.items * problem.units * 4
+    busy = products * tile.threads / rates.products_per_cycle + nbytes / rates.bytes_per_cycle
+    serial = products * rates.product + tile.workers * problem.gates * rates.partial
     return (
         ceil_div(groups, target.cores) * (busy + serial)
         + (slices > 1) * problem.phases * rates.launch

@@ -14,7 +14,7 @@ MAX_SPLITS = 1024
 MAX_WORKERS_WITHOUT_SUBGROUPS = 64
 
 
-class Sharing(NamedTuple):
+class ReduceTile(NamedTuple):
     rows: int
     """In a workgroup."""
     workers: int
@@ -38,20 +38,20 @@ class Problem(NamedTuple):
 @lru_cache(4096)
 def candidates(
     problem: Problem, subgroup: int | None, shared_bytes: int, target: Target
-) -> list[Sharing]:
+) -> list[ReduceTile]:
     capabilities = target.capabilities
     most_workers = capabilities.max_threads if subgroup else MAX_WORKERS_WITHOUT_SUBGROUPS
     exchange_bytes = problem.stages * (8 if problem.along_row else 32)
     most_splits = MAX_SPLITS if problem.can_split else 1
     # A thread goes round a few loops over its lanes for each of its columns.
-    most_turns = (capabilities.max_loop_iterations or math.inf) / (16 * (problem.stages + 1))
+    most_iterations = (capabilities.max_loop_iterations or math.inf) / (16 * (problem.stages + 1))
 
-    def rank(sharing: Sharing) -> tuple[float, float]:
-        turns = ceil_div(problem.columns, sharing.workers * sharing.splits)
-        return max(turns - most_turns, 0), cycles(problem, sharing, target, target.reduce)
+    def rank(tile: ReduceTile) -> tuple[float, float]:
+        iterations = ceil_div(problem.columns, tile.workers * tile.splits)
+        return max(iterations - most_iterations, 0), cycles(problem, tile, target, target.reduce)
 
     options = [
-        Sharing(threads // workers, workers, splits)
+        ReduceTile(threads // workers, workers, splits)
         for threads in thread_counts(capabilities)
         if threads * exchange_bytes < shared_bytes
         for workers in _powers_of_two(min(threads, most_workers, 2 * problem.columns - 1))
@@ -79,11 +79,11 @@ def _powers_of_two(limit: int) -> list[int]:
     return [1 << exponent for exponent in range(limit.bit_length())]
 
 
-def cycles(problem: Problem, sharing: Sharing, target: Target, rates: ReduceRates) -> float:
-    (rows, workers, splits), core = sharing, target.multiprocessor
+def cycles(problem: Problem, tile: ReduceTile, target: Target, rates: ReduceRates) -> float:
+    (rows, workers, splits), core = tile, target.multiprocessor
     groups = ceil_div(problem.rows, rows) * splits
     threads = ceil_div(groups, target.cores) * rows * workers
-    turns = ceil_div(problem.columns, workers * splits)
+    iterations = ceil_div(problem.columns, workers * splits)
     revisits = problem.stages - 1 + problem.stores_rows
 
     width = 1 if problem.along_row else problem.lanes
@@ -91,11 +91,11 @@ def cycles(problem: Problem, sharing: Sharing, target: Target, rates: ReduceRate
     neighbours = min(workers, most_neighbours)
     shuffles, partners = math.log2(neighbours), workers // neighbours - 1
     exchange = shuffles * rates.shuffle + (partners > 0) * rates.barrier + partners * rates.partner
-    waits = ceil_div(turns, BATCH) * rates.wait * (1 + revisits * rates.revisit)
+    waits = ceil_div(iterations, BATCH) * rates.wait * (1 + revisits * rates.revisit)
     latency = ceil_div(threads, core.resident_threads) * (waits + problem.stages * exchange)
 
     run = workers if problem.along_row else min(rows, problem.rows)
-    reading = turns * rates.vector * (1 + rates.scatter / min(run, 8)) * (1 + revisits)
+    reading = iterations * rates.vector * (1 + rates.scatter / min(run, 8)) * (1 + revisits)
     exchanging = problem.stages * width * (shuffles + partners * problem.stores_rows)
     busy = threads * (reading + exchanging * rates.exchange + rates.thread)
     joining = rates.split + exchange + splits * rates.arrival + rates.wait * (splits // workers)

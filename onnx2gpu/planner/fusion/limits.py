@@ -18,13 +18,13 @@ def bindings(x: Tensor, capabilities: Capabilities) -> int:
 
 
 def store_at_limits(fusion: Fusion, capabilities: Capabilities) -> None:
-    parts: dict[Tensor, frozenset[Tensor]] = {}
+    inlined: dict[Tensor, frozenset[Tensor]] = {}
 
     def is_operand(x: Tensor) -> bool:
         return x in fusion.stored or (isinstance(x, Constant) and hint(x.size) > 1)
 
     def gather(node: Tensor) -> frozenset[Tensor]:
-        return frozenset(node.inputs).union(*(parts[x] for x in node.inputs if not is_operand(x)))
+        return frozenset(node.inputs).union(*(inlined[x] for x in node.inputs if not is_operand(x)))
 
     def load(inside: frozenset[Tensor]) -> float:
         operands = sum(bindings(x, capabilities) for x in inside if is_operand(x))
@@ -33,8 +33,8 @@ def store_at_limits(fusion: Fusion, capabilities: Capabilities) -> None:
     def is_worth_cutting(x: Tensor) -> bool:
         if is_operand(x) or x in fusion.sealed:
             return False
-        binds_status = any(isinstance(y, Lookup) for y in (x, *parts[x]))
-        return binds_status or load(parts[x]) > bindings(x, capabilities) / budget
+        binds_status = any(isinstance(y, Lookup) for y in (x, *inlined[x]))
+        return binds_status or load(inlined[x]) > bindings(x, capabilities) / budget
 
     for node in fusion.order:
         result_and_status = bindings(node, capabilities) + 1
@@ -43,5 +43,5 @@ def store_at_limits(fusion: Fusion, capabilities: Capabilities) -> None:
             cuts = list(filter(is_worth_cutting, node.inputs))
             if not cuts:
                 break
-            fusion.stored.add(max(cuts, key=lambda x: load(parts[x])))
-        parts[node] = frozenset() if isinstance(node, Input) else inside
+            fusion.stored.add(max(cuts, key=lambda x: load(inlined[x])))
+        inlined[node] = frozenset() if isinstance(node, Input) else inside

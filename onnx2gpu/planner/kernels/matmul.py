@@ -58,7 +58,7 @@ def problem_of(kernel: Kernel) -> Problem:
 def _reading(kernel: Kernel, x: Tensor, lanes: int) -> Reading:
     storage = kernel.operands.get(x)
     if storage and isinstance(storage.layout, SlicedLayout):
-        itemsize = storage.dtype.itemsize * storage.layout.parts
+        itemsize = storage.dtype.itemsize * storage.layout.limbs
         return Reading(loads=1, itemsize=itemsize, is_weight=True, is_window=False)
     position, lane = probe(x.shape, -1, lanes)
     read = list(loads(kernel.evaluator().value(x, position)))
@@ -66,5 +66,5 @@ def _reading(kernel: Kernel, x: Tensor, lanes: int) -> Reading:
         loads=sum(lanes if is_gather(load, lane, lanes) else 1 for load in read),
         itemsize=max((load.storage.dtype.itemsize for load in read), default=0),
         is_weight=bool(storage and storage.weight),
-        is_window=not isinstance(x, Packed) and any(load.guard for load in read),
+        is_window=not isinstance(x, Packed) and any(load.mask for load in read),
     )

@@ -37,7 +37,7 @@ class Rows:
         self.rows = sweep_of("row", [a for a in range(len(shape)) if a not in reduction.axes])
         self.columns = sweep_of("column", reduction.axes)
         self.position = position_of(self.rows, self.columns)
-        self.guard = self.rows.guard + self.columns.guard
+        self.mask = self.rows.mask + self.columns.mask
         self.result_position = position_of(
             self.rows, Sweep(1, dict.fromkeys(reduction.axes, 0), ())
         )

@@ -14,7 +14,7 @@ from onnx2gpu_runtime.capabilities import Capabilities
 
 class TileShapes(NamedTuple):
     axes: tuple[Sequence[Any], ...]
-    """The choices of fragments along M and N and along K, and of teams along each."""
+    """The choices of fragments along M and N and along K, and of warps along each."""
     least_threads: int
     most_threads: int
 
@@ -44,14 +44,14 @@ class Engine(ABC):
     columns: int
     depth: int
     """Of a slice, which is as many fragments as make whole vectors for each thread."""
-    team: int
+    warp: int
     """The threads that multiply one fragment."""
     lanes: int
     """The elements of a vector that a thread loads."""
     matrix_type: str | None = None
     """The type of its cooperative matrices, if it has any."""
-    parts: int = 1
-    """Float32 goes on matrices as two bfloat16 parts, the value and its rounding error."""
+    limbs: int = 1
+    """Float32 goes on matrices as two bfloat16 limbs, the value and its rounding error."""
 
     @property
     def weight_layout(self) -> SlicedLayout | None:
@@ -70,13 +70,13 @@ class Engine(ABC):
         """All that fit the device."""
         shapes = self.software_shapes if capabilities.software else self.shapes
         most_threads = min(shapes.most_threads, capabilities.max_threads)
-        limit = capabilities.shared_bytes // VECTOR_BYTES - 1  # one is for `last_arrival.glsl`
+        limit = capabilities.shared_bytes // VECTOR_BYTES - 1  # one is for `split_k.glsl`
         found: list[Tile] = []
-        for (down, across), deep, *teams in itertools.product(*shapes.axes):
-            threads = self.team * math.prod(teams)
-            vectors = self.columns * across * teams[1] // self.lanes
+        for (down, across), deep, *warps in itertools.product(*shapes.axes):
+            threads = self.warp * math.prod(warps)
+            vectors = self.columns * across * warps[1] // self.lanes
             if shapes.least_threads <= threads <= most_threads and threads % vectors == 0:
-                tile = Tile(self, (down, across, deep), tuple(teams), buffers=0, passes=1)
+                tile = Tile(self, (down, across, deep), tuple(warps), buffers=0, passes=1)
                 passes = [n for n in range(1, down + 1) if down % n == 0]
                 found += self.variants(tile, passes, limit)
         return found
@@ -86,8 +86,8 @@ class Engine(ABC):
 class Tile:
     engine: Engine = field(repr=False)
     fragments: tuple[int, int, int]
-    """For each team in each step: along M, N and K."""
-    teams: tuple[int, int, int]
+    """For each warp in each step: along M, N and K."""
+    warps: tuple[int, int, int]
     """In the workgroup: along M, N and K."""
     buffers: int
     """Steps of the operands that are loaded ahead: into registers for matrices, and else into
@@ -98,23 +98,23 @@ class Tile:
     """Workgroups that share K."""
 
     def having(self, buffers: int, passes: int) -> "Tile":
-        return Tile(self.engine, self.fragments, self.teams, buffers, passes)
+        return Tile(self.engine, self.fragments, self.warps, buffers, passes)
 
     @property
     def rows(self) -> int:
-        return self.engine.rows * self.fragments[0] * self.teams[0]
+        return self.engine.rows * self.fragments[0] * self.warps[0]
 
     @property
     def columns(self) -> int:
-        return self.engine.columns * self.fragments[1] * self.teams[1]
+        return self.engine.columns * self.fragments[1] * self.warps[1]
 
     @property
     def depth(self) -> int:
-        return self.engine.depth * self.fragments[2] * self.teams[2]
+        return self.engine.depth * self.fragments[2] * self.warps[2]
 
     @property
     def threads(self) -> int:
-        return self.engine.team * math.prod(self.teams)
+        return self.engine.warp * math.prod(self.warps)
 
     @property
     def operand_stride(self) -> int:
@@ -129,4 +129,4 @@ class Tile:
     def shared_vectors(self) -> int:
         staged = self.buffers if self.engine.stages_operands else 0
         operands = staged * (self.rows + self.columns) * self.operand_stride
-        return max(operands, self.teams[2] * self.rows // self.passes * self.result_stride)
+        return max(operands, self.warps[2] * self.rows // self.passes * self.result_stride)

@@ -31,4 +31,4 @@ class Fma(Engine):
 
 
 def offer(product: MatMul, in_half: bool, capabilities: Capabilities) -> Fma:
-    return Fma(rows=1, columns=4, depth=4, team=1, lanes=4)
+    return Fma(rows=1, columns=4, depth=4, warp=1, lanes=4)

@@ -15,7 +15,7 @@ from onnx2gpu.planner.storage import SlicedLayout
 from onnx2gpu_runtime.capabilities import Capabilities, FragmentLayout, MatrixUnit
 
 MATRIX_LANES = 8
-MIN_PRODUCTS_IN_PARTS = 1 << 24
+MIN_PRODUCTS_IN_LIMBS = 1 << 24
 """Smaller float32 products take no longer on FMAs, which are more exact."""
 MIN_PRODUCTS_IN_ATTENTION = 1 << 18
 """There, matrices also save two dispatches."""
@@ -25,7 +25,7 @@ _FRAGMENTS = list(itertools.product((1, 2, 3, 4), (1, 2, 4)))
 _MOST_HELD_FRAGMENTS = 21
 """Of both operands in a step. More would not fit in registers."""
 _LEAST_TO_WAIT, _MOST_TO_PREFETCH = 4, 12
-"""Fragments of results. With fewer, a team has too little work to hide its loads behind, and with
+"""Fragments of results. With fewer, a warp has too little work to hide its loads behind, and with
 more, too few registers to hold them in."""
 _MODEST_VECTORS = 5
 """Of shared memory for each thread. More would crowd out the cache."""
@@ -57,10 +57,10 @@ class Fragments(Engine):
 
     @property
     def weight_layout(self) -> SlicedLayout:
-        return SlicedLayout(depth=self.depth, parts=self.parts)
+        return SlicedLayout(depth=self.depth, limbs=self.limbs)
 
     def slicing(self, tile: Tile, steps: Size) -> Slicing:
-        return Slicing(steps * tile.teams[2], tile.fragments[2], self.depth)
+        return Slicing(steps * tile.warps[2], tile.fragments[2], self.depth)
 
     def variants(self, tile: Tile, passes: Sequence[int], limit: int) -> Iterable[Tile]:
         down, across, deep = tile.fragments
@@ -80,7 +80,7 @@ def offer(
     matrix, subgroup = capabilities.matrix, capabilities.subgroup_size
     if not (matrix and subgroup and is_float(product.dtype)):
         return None
-    least = MIN_PRODUCTS_IN_ATTENTION if in_attention else MIN_PRODUCTS_IN_PARTS
+    least = MIN_PRODUCTS_IN_ATTENTION if in_attention else MIN_PRODUCTS_IN_LIMBS
     if in_half or (matrix.bfloat16 and _count(product) >= least):
         return _engine(matrix, subgroup, in_half)
     return None
@@ -127,7 +127,7 @@ def _engine(unit: MatrixUnit, subgroup: int, half: bool) -> Fragments:
         subgroup,
         MATRIX_LANES,
         matrix_type="float16_t" if half else "bfloat16_t",
-        parts=1 if half else 2,
+        limbs=1 if half else 2,
         slice_fragments=fragments,
         shares=tuple(map(share, unit.layouts)),
     )

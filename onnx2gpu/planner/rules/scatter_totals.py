@@ -6,7 +6,7 @@ from onnx2gpu.planner.spec import KernelSpec
 
 
 def pattern(producer: KernelSpec, consumer: KernelSpec) -> bool:
-    if (producer.family, consumer.family) != ("cumulate", "overwrite"):
+    if (producer.family, consumer.family) != ("scan", "overwrite"):
         return False
     match path_to_anchor(producer, consumer):
         case [_, Elementwise() as updates, scatter]:

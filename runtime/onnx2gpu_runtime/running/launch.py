@@ -106,7 +106,7 @@ class Launch:
         raw, extents, calls = commands.raw, self._extents, self._resources.calls
         point, stage = lib.VK_PIPELINE_BIND_POINT_COMPUTE, lib.VK_SHADER_STAGE_COMPUTE_BIT
         bound = None
-        for position, turn, barrier in steps:
+        for position, iteration, barrier in steps:
             pipeline, layout = calls[position]
             if barrier and bound is not None:
                 lib.vkCmdPipelineBarrier(raw, *BETWEEN_SHADERS)
@@ -117,7 +117,7 @@ class Launch:
             constants = extents.constants[position]
             if count := len(constants):
                 pack = _PACKERS[count]
-                words = pack(*constants[:-1], turn) if turn else pack(*constants)
+                words = pack(*constants[:-1], iteration) if iteration else pack(*constants)
                 lib.vkCmdPushConstants(raw, layout, stage, 0, 4 * count, words)
             x, y = extents.groups[position]
             lib.vkCmdDispatch(raw, x, y, 1)

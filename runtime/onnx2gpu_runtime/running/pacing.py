@@ -19,7 +19,7 @@ _MATRIX_SPEEDUP = 8
 _DISPATCH_SECONDS = 5e-6
 
 Step = tuple[int, int, bool]
-"""The index of a dispatch, its turn, and whether all earlier steps must finish first."""
+"""The index of a dispatch, its iteration, and whether all earlier steps must finish first."""
 
 
 class Schedule(NamedTuple):
@@ -42,8 +42,8 @@ class Pacer:
             self._operation_rate *= _MATRIX_SPEEDUP
 
     def schedule(self, extents: Extents) -> Schedule:
-        """A single turn of a dispatch is never divided, however long it is."""
-        costs = self._seconds_per_turn(extents)
+        """A single iteration of a dispatch is never divided, however long it is."""
+        costs = self._seconds_per_iteration(extents)
         submissions: list[list[Step]] = [[]]
         steps, spent, total, barrier = submissions[0], 0.0, 0.0, False
         for position, (x, y) in enumerate(extents.groups):
@@ -51,20 +51,20 @@ class Pacer:
             if not (x and y):
                 continue
             cost = costs[position]
-            for turn in range(extents.turns.get(position) or 1):
+            for iteration in range(extents.iterations.get(position) or 1):
                 if steps and spent + cost > SUBMISSION_SECONDS:
                     submissions.append(steps := [])
                     spent, total = 0.0, total + spent
-                steps.append((position, turn, barrier or turn > 0))
+                steps.append((position, iteration, barrier or iteration > 0))
                 spent += cost
             barrier = False
         return Schedule(submissions, total + spent)
 
-    def _seconds_per_turn(self, extents: Extents) -> list[float]:
+    def _seconds_per_iteration(self, extents: Extents) -> list[float]:
         nbytes = np.array(extents.nbytes, np.float64)[self._buffers]
         moved = np.bincount(self._users, nbytes, len(self._barriers))
         seconds: list[float] = (moved / self._byte_rate + _DISPATCH_SECONDS).tolist()
         for position, operations in extents.operations.items():
-            turns = extents.turns.get(position) or 1
-            seconds[position] += operations / turns / self._operation_rate
+            iterations = extents.iterations.get(position) or 1
+            seconds[position] += operations / iterations / self._operation_rate
         return seconds

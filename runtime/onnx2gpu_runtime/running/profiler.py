@@ -38,9 +38,13 @@ def time_dispatches(
     for done in range(0, repeats, batch):
         rows = ticks[done : done + batch]
         for steps in submissions:
-            turns = {position: list(group) for position, group in groupby(steps, itemgetter(0))}
-            stamps = _stamp(context, stream, launch, list(turns.values()), len(rows))
-            rows[:, list(turns)] += np.diff(stamps) & np.uint64((1 << adapter.timestamp_bits) - 1)
+            iterations = {
+                position: list(group) for position, group in groupby(steps, itemgetter(0))
+            }
+            stamps = _stamp(context, stream, launch, list(iterations.values()), len(rows))
+            rows[:, list(iterations)] += np.diff(stamps) & np.uint64(
+                (1 << adapter.timestamp_bits) - 1
+            )
     nanoseconds_per_tick = adapter.limits.timestampPeriod or 1.0  # Mali reports zero.
     return [float(median) * nanoseconds_per_tick * 1e-9 for median in np.median(ticks, axis=0)]
 

@@ -1,7 +1,7 @@
 // Workgroups that share a result each write their part to `partials`, and the last to finish
 // combines them. It does so in a fixed order, so the bits do not depend on which one that is.
-layout(binding = {{ hand_over.partials }}) devicecoherent buffer Partials { PARTIAL partials[]; };
-layout(binding = {{ hand_over.counters }}) devicecoherent buffer Counters { int arrivals[]; };
+layout(binding = {{ split_k.partials }}) devicecoherent buffer Partials { PARTIAL partials[]; };
+layout(binding = {{ split_k.counters }}) devicecoherent buffer Counters { int arrivals[]; };
 
 shared bool is_last;
 

@@ -17,7 +17,7 @@ LONG = 4 * CHUNK
 """Beyond this length, sharing an axis among workgroups is worth two more dispatches."""
 
 
-class Cumulative(Tensor):
+class Scan(Tensor):
     """Each element of its first input, combined with all before it along an axis.
 
     A second input gives each element's group, and a total starts anew with each group.
@@ -39,7 +39,7 @@ def cumulate(combine: Combine, x: Tensor, axis: int, groups: Tensor | None = Non
         return concat(list(accumulate(slices, combine)), axis)
     if length > LONG:
         return _in_chunks(combine, x, axis, groups)
-    return Cumulative(combine, axis, x, *([] if groups is None else [expand(groups, x.shape)]))
+    return Scan(combine, axis, x, *([] if groups is None else [expand(groups, x.shape)]))
 
 
 def delayed(x: Tensor, axis: int, fill: Operand, places: int = 1) -> Tensor:

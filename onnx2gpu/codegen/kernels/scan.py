@@ -4,41 +4,41 @@ from collections.abc import Callable, Iterator
 
 from onnx2gpu.codegen.functions import Function
 from onnx2gpu.codegen.source import Code, Source
-from onnx2gpu.graph.cumulation import Cumulative
 from onnx2gpu.graph.movement import Position
+from onnx2gpu.graph.scan import Scan
 from onnx2gpu.graph.sizes import ceil_div
 from onnx2gpu.graph.tensor import Input, Tensor
-from onnx2gpu.planner.costs.cumulate import LANES
-from onnx2gpu.planner.positions import LANE, Guard, position_of, sweep, variable
+from onnx2gpu.planner.costs.scan import LANES
+from onnx2gpu.planner.positions import LANE, Mask, position_of, sweep, variable
 from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.values import Provided, Value
 
-Store = Callable[[Function, Value, Position, Guard], None]
+Store = Callable[[Function, Value, Position, Mask], None]
 """Finishes a function as the store of some totals."""
 
 
 def write(spec: KernelSpec) -> Iterator[Code]:
     storage = spec.storage
 
-    def store(function: Function, totals: Value, position: Position, guard: Guard) -> None:
-        guards = ((), guard) if storage.layout.lanes == LANES else (guard, ())
-        function.stores(totals, storage, storage.address(position), *guards)
+    def store(function: Function, totals: Value, position: Position, mask: Mask) -> None:
+        masks = ((), mask) if storage.layout.lanes == LANES else (mask, ())
+        function.stores(totals, storage, storage.address(position), *masks)
 
-    yield scan(spec, store)
+    yield accumulate(spec, store)
 
 
-def scan(spec: KernelSpec, store: Store) -> Code:
+def accumulate(spec: KernelSpec, store: Store) -> Code:
     source, node = Source(spec.capabilities), spec.anchors[0]
-    assert isinstance(node, Cumulative)
+    assert isinstance(node, Scan)
     contiguous = spec.contiguous_axis(node.inputs[0])
     others = sorted(set(range(node.rank)) - {node.axis}, key=lambda axis: axis == contiguous)
     lane = variable(LANE, LANES)
     rows = sweep("row", node.shape, others, 0, 1, 1)
     columns = sweep("column", node.shape, [node.axis], lane, LANES, LANES)
-    position, guard = position_of(rows, columns), columns.guard
+    position, mask = position_of(rows, columns), columns.mask
 
     for name, x in zip(("load_values", "load_groups"), node.inputs, strict=False):
-        value = spec.evaluator().value(x, position, guard)
+        value = spec.evaluator().value(x, position, mask)
         Function(source, name, ["row", "column"], lane, LANES).returns(value)
 
     type_name = source.type(node.dtype)
@@ -51,12 +51,12 @@ def scan(spec: KernelSpec, store: Store) -> Code:
 
     parameters = ["row", "column", f"{type_name} totals[{LANES}]"]
     function = Function(source, "store", parameters, lane, LANES)
-    store(function, Provided(node.dtype, "totals"), position, guard)
+    store(function, Provided(node.dtype, "totals"), position, mask)
 
     along_row = contiguous == node.axis
     threads, workers = spec.tile
     return source.render(
-        "cumulate",
+        "scan",
         ceil_div(rows.count, threads // workers),
         threads,
         rows=rows.count,
