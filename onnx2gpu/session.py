@@ -148,6 +148,7 @@ class Session:
         feeds: Iterable[Mapping[str, Any]],
         output_names: Sequence[str] | None = None,
         *,
+        on_device: bool | Collection[str] = False,
         depth: int = 3,
         copy: bool = True,
     ) -> Iterator[list[Any]]:
@@ -156,6 +157,7 @@ class Session:
         Args:
             feeds: Read as the work proceeds, so there need be no end to them.
             output_names: As for `run`.
+            on_device: As for `run`.
             depth: How many calls are under way at once. Each needs its own working memory.
             copy: Whether to copy each feed's arrays as it is read. That is needless if they are
                 not changed before their result is yielded.
@@ -163,7 +165,7 @@ class Session:
         if depth < 1:
             raise InputError(f"depth must be at least 1, not {depth}")
         steady = map(snapshot, feeds) if copy else feeds
-        return in_order(partial(self.run, output_names), steady, depth)
+        return in_order(partial(self.run, output_names, on_device=on_device), steady, depth)
 
     def upload(self, name: str, value: Any) -> DeviceArray:
         """Check a tensor as the input `name`, and put it on the device for many calls to use."""

@@ -138,13 +138,21 @@ def test_stream_keeps_order_while_the_caller_reuses_its_buffer(session):
     assert_equal([doubled for (doubled,) in results], want)
 
 
+def test_streams_chain_on_the_device(session, monkeypatch):
+    first = session.stream(({"x": X * n} for n in range(5)), ["doubled"], on_device=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(onnx2gpu.DeviceArray, "numpy", lambda _: pytest.fail("it was downloaded"))
+        second = list(session.stream(({"x": x} for (x,) in first), ["doubled"], on_device=True))
+    assert_equal([x.numpy() for (x,) in second], [X * n * 4 for n in range(5)])
+
+
 def test_stream_has_several_calls_under_way():
     barrier = threading.Barrier(3, timeout=60)
 
     class Meeting(onnx2gpu.Session):
-        def run(self, *arguments):
+        def run(self, *arguments, **options):
             barrier.wait()
-            return super().run(*arguments)
+            return super().run(*arguments, **options)
 
     assert len(list(Meeting(MODEL).stream([{"x": X}] * 6, depth=3))) == 6
 

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from onnx2gpu_runtime.memory.arrays import DeviceArray
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -39,6 +41,8 @@ def _started(
 
 def snapshot(value: Any) -> Any:
     """A feed, or a part of one, as it is now. Device arrays never change."""
+    if isinstance(value, DeviceArray):
+        return value
     if isinstance(value, Mapping):
         return {name: snapshot(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
