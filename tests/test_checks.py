@@ -7,7 +7,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 from onnx2gpu.planner.glsl.scalar_text import call
 
 import onnx2gpu
@@ -15,6 +15,7 @@ from onnx2gpu import ModelError, UnsupportedError
 from onnx2gpu.conversion import load_model
 from onnx2gpu.graph.dtypes import FLOAT64
 from onnx2gpu.graph.scalars import NOT_IN_FLOAT64
+from onnx2gpu.importer.operators import activations
 from onnx2gpu.importer.reader import read_onnx
 from onnx2gpu.model.binfile import model_bytes
 from tests.oracle import Example, check, const, node, normal, uniform
@@ -105,6 +106,30 @@ def test_a_branch_is_checked():
         read_onnx(parse(text))
 
 
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        (
+            "y = Loop (n, c, x) <body = b (int64 i, bool d) => (bool e, float[2] z)",
+            "2 inputs, not 3",
+        ),
+        ("y = Loop (n, c) <body = b (int64 i, bool d) => (bool e)", "1 outputs, but needs 2"),
+        ("y = Scan (x) <num_scan_inputs = 2, body = b (float d) => (float e)", "is 2, with 1"),
+    ],
+)
+def test_a_body_must_fit_its_node(nodes, cause):
+    body = "{ e = Identity (d) z = Identity (x) }"
+    with pytest.raises(ModelError, match=cause):
+        read_onnx(parse(f"main (int64 n, bool c, float[2] x) => (float[] y) {{ {nodes} {body}> }}"))
+
+
+def test_a_bug_in_an_operator_is_not_taken_for_a_refusal(monkeypatch):
+    session = onnx2gpu.Session(model_of(node("Relu", normal(2))))
+    monkeypatch.setattr(activations, "maximum", lambda x, _: x.misspelt)
+    with pytest.raises(AttributeError, match="misspelt"):
+        session.run(None, {session.get_inputs()[0].name: floats(2)})
+
+
 def test_float64_that_the_host_computes_or_the_device_has():
     x, fixed = normal(3, dtype=np.float64), node("Sin", const(np.float64([1, 2, 3])))
     length = node("Cos", node("Cast", node("Shape", x), to=11))
@@ -168,6 +193,12 @@ def test_a_sequence_is_no_tensor():
 def test_what_onnx_runtime_lets_pass(nodes):
     model = parse(f"main (float[2, 3] x) => (float[2, 3] y) {{ {nodes} }}", scale=floats(3))
     compare(model, {"x": floats(2, 3)})
+
+
+def test_the_last_of_two_initializers_with_one_name_counts():
+    model = parse("main (float[3] x) => (float[3] y) { y = Add (x, w) }", w=floats(3))
+    model.graph.initializer.append(numpy_helper.from_array(floats(3, seed=1), "w"))
+    compare(model, {"x": floats(3)})
 
 
 def test_the_standard_domain_need_not_be_imported():

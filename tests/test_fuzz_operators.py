@@ -1,5 +1,8 @@
-"""ONNX's node tests, each with one shape, attribute or small input changed, either run or get a
-one-line error. ONNX2GPU_FUZZ sets how many."""
+"""ONNX's node tests, each with one shape, type, attribute or input changed, either run or get
+a one-line error. Any other exception is a bug.
+
+ONNX2GPU_FUZZ sets how many.
+"""
 
 import os
 from collections import defaultdict
@@ -8,13 +11,14 @@ from random import Random
 
 import numpy as np
 import pytest
-from onnx import AttributeProto, ModelProto
+from onnx import AttributeProto, ModelProto, helper
 
 import onnx2gpu
 from tests.node_cases import all_cases, feed_of, is_core
 
 COUNT = int(os.environ.get("ONNX2GPU_FUZZ", "300"))
 NUMBERS = [-9, -3, -2, -1, 0, 0, 1, 2, 3, 4, 9]
+TYPES = [np.bool_, np.uint8, np.int32, np.int64, np.float16, np.float32, np.float64]
 
 
 @cache
@@ -64,6 +68,20 @@ def other_integer(node, feed, random):
     return f"{name} starts with {feed[name].flat[:8]}"
 
 
+def other_type(node, feed, random):
+    """For all inputs of one type, as they mostly have to agree."""
+    old, new = random.choice(list(feed.values())).dtype, random.choice(TYPES)
+    with np.errstate(all="ignore"):
+        feed.update({name: x.astype(new) for name, x in feed.items() if x.dtype == old})
+    return f"{old} is {new.__name__}"
+
+
+def other_inputs(node, feed, random):
+    index = random.randrange(len(node.input) + 1)
+    node.input[index : index + 1] = random.choice([[], [""], [random.choice(list(feed))]])
+    return f"the inputs are {node.input}"
+
+
 def mutant(seed):
     """A model that declares no shapes, its feed, and what was changed."""
     random = Random(seed)
@@ -72,8 +90,11 @@ def mutant(seed):
     for port in [*model.graph.input, *model.graph.output]:
         port.type.tensor_type.ClearField("shape")
     feed = feed_of(case, case.data_sets[0][0])
-    change = random.choice([other_shape, other_attribute, other_integer])
-    return model, feed, f"{case.name}, where {change(model.graph.node[0], feed, random)}"
+    mutate = random.choice([other_shape, other_attribute, other_integer, other_type, other_inputs])
+    change = mutate(model.graph.node[0], feed, random)
+    for port in model.graph.input:
+        port.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(feed[port.name].dtype)
+    return model, feed, f"{case.name}, where {change}"
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

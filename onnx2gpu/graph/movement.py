@@ -204,6 +204,9 @@ def narrow(x: Tensor, axis: int, start: Size, length: Size, step: Size = 1) -> T
     """Take `length` elements along an axis, all of which must exist. `step` may be negative."""
     axis = normal_axis(axis, x.rank)
     shape = dimensions(replaced(x.shape, axis, length))
+    ends = hint(start), hint(start) + (hint(length) - 1) * hint(step)
+    if hint(length) and not all(0 <= end < hint(x.shape[axis]) for end in ends):
+        raise ModelError(f"axis {axis} of {list(x.shape)} lacks {length} elements from {start} on")
     if same(step, 1) and same(length, x.shape[axis]):
         return x
     if isinstance(start, int) and isinstance(step, int):

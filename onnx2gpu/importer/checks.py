@@ -19,7 +19,7 @@ from onnx2gpu.graph.tensor import Elementwise, Input, Tensor, ancestry
 from onnx2gpu.importer.constants import initializer_tensor
 from onnx2gpu.importer.refusals import Refusals
 from onnx2gpu.importer.registry import Operator, lack
-from onnx2gpu.importer.signatures import check_signature
+from onnx2gpu.importer.signatures import check_bodies, check_signature
 from onnx2gpu.importer.tracer import CALL_COUNTER, Tracer, blaming, keywords, operator_of, place_of
 from onnx2gpu.model import Initializer, Model, Node, nodes_in
 from onnx2gpu.model.elements import is_four_bit
@@ -89,7 +89,9 @@ class _Checker:
 
     def _check_node(self, node: Node) -> None:
         types = list(map(self._types.get, node.inputs))
-        if place_of(node) != "control":
+        if place_of(node) == "control":
+            check_bodies(node)
+        else:
             # A model repeats a few kinds of node many times.
             operands = [(bool(name), name in self._data) for name in node.inputs]
             numbers = [_summary(self._numbers.get(name)) for name in node.inputs]

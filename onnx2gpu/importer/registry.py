@@ -23,6 +23,7 @@ CONTROL_OPERATORS = frozenset(
     | {f"Sequence{verb}" for verb in ("At", "Construct", "Empty", "Erase", "Insert", "Length")}
 )
 """Those that build no graph. A trace ends before them, and `execution/control/` runs them."""
+FIRST_SCAN_WITHOUT_BATCHES = 9
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.importer.registry import CONTEXT
-from onnx2gpu.model import Body, Initializer, Node
+from onnx2gpu.importer.registry import CONTEXT, FIRST_SCAN_WITHOUT_BATCHES
+from onnx2gpu.model import Body, Initializer, Node, bodies_of
 from onnx2gpu_runtime.errors import ModelError
 
 _STORED_AS: dict[object, type | UnionType] = {
@@ -37,6 +37,29 @@ def check_signature(node: Node, *functions: Callable[..., Any], skipped: int = 0
     parameters = _parameters(functions, skipped)
     if problem := _input_problem(node, parameters) or _attribute_problem(node, parameters):
         raise ModelError(f"it {problem}")
+
+
+def check_bodies(node: Node) -> None:
+    """The bodies of a control operator must take what it passes, and give what it returns."""
+    passed, returned = len(node.inputs), len(node.outputs)
+    if node.operator == "Loop":  # with a counter and a condition, and the latter comes back
+        passed = max(passed, 2)
+        returned = max(returned + 1, passed - 1)
+    elif node.operator == "Scan":
+        passed -= node.opset < FIRST_SCAN_WITHOUT_BATCHES  # which has their lengths as an input
+        if (scanned := node.attributes.get("num_scan_inputs")) not in range(1, passed + 1):
+            raise ModelError(f"num_scan_inputs is {scanned}, with {passed} inputs")
+        returned = max(returned, passed - node.attributes["num_scan_inputs"])
+    else:
+        passed = 0
+    for body in bodies_of(node):
+        if len(body.inputs) != passed:
+            raise ModelError(f"its body has {len(body.inputs)} inputs, not {passed}")
+        if len(body.outputs) < returned:
+            raise ModelError(f"its body has {len(body.outputs)} outputs, but needs {returned}")
+        empty_outputs = node.attributes.get("empty_outputs")
+        if isinstance(empty_outputs, list) and len(empty_outputs) != len(body.outputs):
+            raise ModelError("its empty_outputs do not match its body")
 
 
 @cache

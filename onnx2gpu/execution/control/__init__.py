@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onnx2gpu.execution.control import flow, sequences
+from onnx2gpu.importer.registry import FIRST_SCAN_WITHOUT_BATCHES
 from onnx2gpu.importer.signatures import check_signature
 from onnx2gpu.importer.tracer import blaming
 from onnx2gpu.model import Model, Node, nodes_in
@@ -24,11 +25,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "SequenceLength": sequences.length_of,
     "SplitToSequence": sequences.split_to_sequence,
 }
-_FIRST_SCAN_WITHOUT_BATCHES = 9
 
 
 def function_of(node: Node) -> Callable[..., Any]:
-    if node.operator == "Scan" and node.opset < _FIRST_SCAN_WITHOUT_BATCHES:
+    if node.operator == "Scan" and node.opset < FIRST_SCAN_WITHOUT_BATCHES:
         return flow.scan_batches
     return FUNCTIONS[node.operator]
 

@@ -122,8 +122,6 @@ def _variables(runner: Runner, values: Sequence[Value]) -> list[Value]:
 
 
 def _collectors(body: Body, carried: int) -> list[list[Data]]:
-    if len(body.outputs) < carried:
-        raise ModelError(f"its body has {len(body.outputs)} outputs, but needs {carried}")
     return [[] for _ in body.outputs[carried:]]
 
 
@@ -153,8 +151,6 @@ def _split_operands(
     runner: Runner, operands: Sequence[Value], scanned_count: int
 ) -> tuple[list[Value], list[Data | Tensor]]:
     """The initial state and the scanned tensors, of which constants stay among the weights."""
-    if not 0 < scanned_count <= len(operands):
-        raise ModelError(f"num_scan_inputs is {scanned_count}, with {len(operands)} inputs")
     scanned = [x if isinstance(x, Tensor) else runner.data(x) for x in operands[-scanned_count:]]
     return _variables(runner, operands[:-scanned_count]), scanned
 

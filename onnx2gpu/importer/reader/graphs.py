@@ -76,16 +76,16 @@ class GraphReader:
         return self._body(graph, Scope(opsets, reserved=public))
 
     def _body(self, graph: GraphProto, scope: Scope) -> Body:
-        tensors: list[tuple[str, Any]] = [(item.name, item) for item in graph.initializer]
-        tensors += [(item.values.name, item) for item in graph.sparse_initializer]
-        for name, tensor in tensors:
+        # Of initializers with one name the last counts, as in ONNX Runtime.
+        tensors: dict[str, Any] = {item.name: item for item in graph.initializer}
+        tensors |= {item.values.name: item for item in graph.sparse_initializer}
+        for name, tensor in tensors.items():
             unique = self._define(name, scope)
             try:
                 self.initializers[unique] = self._tensors.read(tensor, f"tensor {text(name)!r}")
             except UnsupportedTypeError as error:
                 self.refusals.add(str(error), text(name), [unique])
-        constants = {name for name, _ in tensors}
-        fed = [item for item in graph.input if item.name not in constants]
+        fed = [item for item in graph.input if item.name not in tensors]
         inputs = tuple(self._define(item.name, scope) for item in fed)
 
         # A hint must be in place before the nodes that depend on it are read.
