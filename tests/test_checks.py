@@ -52,6 +52,7 @@ INVALID = {
     "float32 and int64 do not match": node("Add", X, node("Shape", X)),
     "not defined for int32": node("Sqrt", node("Cast", X, to=6)),
     "cannot be float32": node("Gather", X, X),
+    "convolve booleans": node("com.microsoft.FusedConv", node("IsNaN", X), node("IsNaN", W)),
     "at most 2": node("com.microsoft.FastGelu", X, X, X),
     "needs k_scale": contrib("GroupQueryAttention", 7, **GROUPS, k_quant_type="PER_TENSOR"),
     "needs cos_cache": contrib("GroupQueryAttention", 7, **GROUPS, do_rotary=1),

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from onnx2gpu.graph.contraction import matmul
 from onnx2gpu.graph.convolution import convolve, convolve_transposed
-from onnx2gpu.graph.dtypes import is_float
+from onnx2gpu.graph.dtypes import BOOL, is_float
 from onnx2gpu.graph.movement import move_axis
 from onnx2gpu.graph.sizes import Size, larger
 from onnx2gpu.graph.tensor import Tensor, broadcast_shape, cast
@@ -23,6 +23,8 @@ from onnx2gpu_runtime.errors import ModelError
 
 def _check_weights(x: Tensor, weights: Tensor, kernel_shape: Sequence[int], group: int) -> None:
     check_least(1, group=group)
+    if x.dtype == BOOL:
+        raise ModelError("cannot convolve booleans")
     if weights.dtype != x.dtype:
         raise ModelError(f"the input is {x.dtype}, but the weights are {weights.dtype}")
     if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
