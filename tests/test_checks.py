@@ -1,5 +1,6 @@
 """What attributes and types alone rule out is refused on opening, and little else is."""
 
+import pickle
 import subprocess
 import sys
 from dataclasses import replace
@@ -88,8 +89,9 @@ def test_refused_on_opening(cause, tmp_path):
     )
     with pytest.raises(error, match=cause):
         onnx2gpu.convert(model_of(model), tmp_path / "model.bin")
-    with pytest.raises(error, match=cause):
+    with pytest.raises(error, match=cause) as caught:
         onnx2gpu.Session(model_of(model))
+    assert type(pickle.loads(pickle.dumps(caught.value))) is error
 
 
 def test_one_message_lists_options_and_operators():

@@ -20,7 +20,7 @@ from onnx2gpu.importer.constants import initializer_tensor
 from onnx2gpu.importer.refusals import Refusals
 from onnx2gpu.importer.registry import Operator, lack
 from onnx2gpu.importer.signatures import check_bodies, check_signature
-from onnx2gpu.importer.tracer import CALL_COUNTER, Tracer, blaming, keywords, operator_of, place_of
+from onnx2gpu.importer.tracer import CALL_COUNTER, Tracer, keywords, naming, operator_of, place_of
 from onnx2gpu.model import Initializer, Model, Node, nodes_in
 from onnx2gpu.model.elements import is_four_bit
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
@@ -81,7 +81,7 @@ class _Checker:
             if need := lack(node.operator, node.opset, node.attributes):
                 refusals.add(need, node.name, node.outputs)
                 continue
-            with blaming(node):
+            with naming(node):
                 try:
                     self._check_node(node)
                 except UnsupportedError as error:

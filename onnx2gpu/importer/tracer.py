@@ -69,19 +69,31 @@ def bind_outputs(node: Node, results: Any) -> dict[str, Any]:
 
 
 @contextmanager
+def naming(node: Node) -> Iterator[None]:
+    """Name the node in a refusal that is the model's fault, whatever it is fed."""
+    try:
+        yield
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(_about(node, error)) from None
+
+
+@contextmanager
 def blaming(node: Node, scope: Scope | None = None) -> Iterator[None]:
-    """Name the node in a refusal. `scope` has the open sizes, if the node is being traced."""
-    place = f"node {node.name!r} ({node.operator})"
+    """Likewise during a run. `scope` has the open sizes, if the node is being traced."""
     comparisons = scope and scope.comparisons
     try:
         yield
     except UnsupportedError as error:
-        raise UnsupportedError(f"{place}: {error}") from None
+        raise UnsupportedError(_about(node, error)) from None
     except NodeError as error:  # of a node in its body
-        raise NodeError(f"{place}: {error}", error.node, error.compared_sizes) from None
+        raise NodeError(_about(node, error), error.node, error.compared_sizes) from None
     except ModelError as error:
         compared_sizes = None if scope is None else scope.comparisons != comparisons
-        raise NodeError(f"{place}: {error}", node.name, compared_sizes) from None
+        raise NodeError(_about(node, error), node.name, compared_sizes) from None
+
+
+def _about(node: Node, error: Exception) -> str:
+    return f"node {node.name!r} ({node.operator}): {error}"
 
 
 class Tracer:

@@ -9,7 +9,7 @@ from typing import Any
 from onnx2gpu.execution.control import flow, sequences
 from onnx2gpu.importer.registry import FIRST_SCAN_WITHOUT_BATCHES
 from onnx2gpu.importer.signatures import check_signature
-from onnx2gpu.importer.tracer import blaming
+from onnx2gpu.importer.tracer import naming
 from onnx2gpu.model import Model, Node, nodes_in
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -37,5 +37,5 @@ def check_signatures(model: Model) -> None:
     """For a model that ONNX's schemas have not checked."""
     for node in nodes_in(model.body):
         if node.operator in FUNCTIONS:
-            with blaming(node):
+            with naming(node):
                 check_signature(node, function_of(node), skipped=1)
