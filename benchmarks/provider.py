@@ -1,9 +1,9 @@
 """Measure what it costs to go through ONNX Runtime, beside the same calls of a `Session`.
 
-    python -m benchmarks.provider OUT.json [NETWORK ...] [--decoder MODEL.onnx ...]
+    python -m benchmarks.provider OUT.json [NETWORK ...] [--decoder MODEL.onnx] [--host-memory]
 
 The two take turns, and each figure is the median of the turns. A decoder is laid out as
-onnxruntime-genai's builder does. It writes one token a call, from a short prompt, with the logits
+onnxruntime-genai's builder does. It writes one token a call, after a prompt of 300, with the logits
 on the host after each. Its figures are tokens a second, and each loop must give the same tokens.
 """
 
@@ -29,15 +29,14 @@ from benchmarks.measuring import Feed, Row, relative_error
 from models import zoo_graphs
 from onnx2gpu import provider
 from onnx2gpu.model import Precision
+from onnx2gpu.provider.factory import WEBGPU
 
 SMALL = "decoder", "mobilenet_v2", "shufflenet_v2", "resnet50"
-PROMPT = [1, 2, 3, 4, 5]
-WEBGPU = "WebGpuExecutionProvider"
+PROMPT = list(range(1, 301))
 _TURNS = 5
 
 
 def through_runtime(model: Path | bytes, **options: str) -> Any:
-    provider.register()
     return onnxruntime.InferenceSession(model, providers=[(provider.get_ep_name(), options)])
 
 
@@ -162,21 +161,24 @@ def measure_decoder(table: measuring.Table, path: Path, steps: int) -> None:
 @click.argument("names", nargs=-1, type=click.Choice(["relu", *zoo_graphs.NAMES]))
 @measuring.precision_option("fp16")
 @click.option("--decoder", "decoders", multiple=True, type=click.Path(True, path_type=Path))
+@click.option("--host-memory", is_flag=True, help="Register without device memory, as `exec` does.")
 @click.option("--steps", default=128, show_default=True)
 def main(
     out: Path,
     names: Sequence[str],
     precisions: Sequence[Precision],
     decoders: Sequence[Path],
+    host_memory: bool,
     steps: int,
 ) -> None:
+    provider.register(device_memory=not host_memory)
     table = measuring.Table(out)
     relu = (
         '<ir_version: 10, opset_import: ["" : 21]> g (float[16] x) => (float[16] y) {y = Relu(x)}'
     )
     for name in names or (() if decoders else ("relu", *SMALL)):
         for precision in precisions:
-            with table.row(f"{name} {precision}") as row:
+            with table.row(f"{name} {precision}" + " host memory" * host_memory) as row:
                 model = parse_model(relu) if name == "relu" else zoo_graphs.load(name)
                 measure_call(row, model, precision)
     for path in decoders:

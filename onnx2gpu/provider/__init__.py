@@ -29,19 +29,27 @@ def get_ep_names() -> list[str]:
     return [get_ep_name()]
 
 
-def get_library_path() -> str:
-    """The library for `register_execution_provider_library`, ready for this process to load."""
-    from onnx2gpu.provider import factory, library  # noqa: F401  The first connects it to Python.
+def get_library_path(device_memory: bool = True) -> str:
+    """The library for `register_execution_provider_library`, ready for this process to load.
 
+    `device_memory` is as for `register`.
+    """
+    from onnx2gpu.provider import factory, library
+
+    factory.connect(device_memory)
     return str(library.path(library.HOST))
 
 
-def register(runtime: ModuleType | None = None, name: str | None = None) -> None:
+def register(
+    runtime: ModuleType | None = None, name: str | None = None, *, device_memory: bool = True
+) -> None:
     """Make the provider available to sessions. Calling this again does nothing.
 
     Args:
         runtime: `onnxruntime` by default. `onnxruntime_genai` has its own list of providers.
         name: To register it under, by default that of `get_ep_name`.
+        device_memory: Whether `io_binding` and `OrtValue` can keep tensors on the device. ONNX
+            Runtime then passes all inputs and outputs through that memory, which slows small calls.
 
     Raises:
         UnsupportedError: ONNX Runtime is missing or too old.
@@ -50,7 +58,7 @@ def register(runtime: ModuleType | None = None, name: str | None = None) -> None
     runtime, name = runtime or onnxruntime, name or get_ep_name()
     with _lock:
         if (runtime, name) not in _registered:
-            runtime.register_execution_provider_library(name, get_library_path())
+            runtime.register_execution_provider_library(name, get_library_path(device_memory))
             _registered.add((runtime, name))
 
 

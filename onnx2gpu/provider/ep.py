@@ -27,8 +27,12 @@ class Provider:
         self._inputs: dict[str, bool] = {}
         """The model's inputs, and whether each has a default."""
 
-    def struct(self, name: str) -> Handle:
+    def struct(self, name: str, device_memory: bool) -> Handle:
         tensors = self._tensors
+        around_runs = {
+            "OnRunStart": lambda this, options: tensors.start_run(self._is_whole),
+            "OnRunEnd": lambda this, options, synchronize: tensors.end_run(),
+        }
         return callbacks.struct(
             self._api,
             "OrtEp",
@@ -36,8 +40,7 @@ class Provider:
             GetCapability=self._claim,
             Compile=self._compile,
             ReleaseNodeComputeInfos=_release_parts,
-            OnRunStart=lambda this, options: tensors.start_run(self._is_whole),
-            OnRunEnd=lambda this, options, synchronize: tensors.end_run(),
+            **(around_runs if device_memory else {}),
         )
 
     def _claim(self, this: Handle, graph: Handle, support: Handle) -> None:

@@ -1,6 +1,7 @@
 """What ONNX Runtime asks of the library itself: its devices, its memory, and new providers."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from onnx2gpu import __version__
@@ -11,13 +12,16 @@ from onnx2gpu.provider.ep import Provider
 from onnx2gpu.provider.tensors import Tensors
 
 WEBGPU = "WebGpuExecutionProvider"
+"""onnxruntime-genai keeps caches on the device only for providers that it knows by name. Of those,
+this one's pointers are opaque, as ours are. Registered under this name, we answer to it."""
 _NO_VENDOR = 0
 """With a GPU of this vendor, ONNX Runtime's Python interface can name our memory."""
 
 
 class Factory:
-    def __init__(self, api: Api, name: str) -> None:
+    def __init__(self, api: Api, name: str, device_memory: bool) -> None:
         self._api, self._name, self._tensors = api, name, Tensors(api)
+        self._device_memory = device_memory
         kind = lib.OrtMemoryInfoDeviceType_GPU, _NO_VENDOR, 0, lib.OrtDeviceMemoryType_DEFAULT
         label = b"WebGPU_Buf" if name == WEBGPU else b"Vulkan"
         self._memory = api.get("CreateMemoryInfo_V2", label, *kind, 0, lib.OrtDeviceAllocator)
@@ -48,7 +52,7 @@ class Factory:
             ReleaseEp=lambda this, provider: callbacks.release(provider),
             CreateAllocator=_giving(allocator),
             ReleaseAllocator=lambda this, allocator: None,
-            CreateDataTransfer=_giving(transfer),
+            CreateDataTransfer=_giving(transfer if self._device_memory else 0),
             IsStreamAware=lambda this: False,
             CreateSyncStreamForDevice=_giving(0),
         )
@@ -70,7 +74,8 @@ class Factory:
             api.AddKeyValuePair(pairs[0], b"cuda_device_id", b"%d" % index)
             offers[index] = api.get("CreateEpDevice", this, hardware, pairs[0], 0)
             api.ReleaseKeyValuePairs(pairs[0])
-            api.call("EpDevice_AddAllocatorInfo", offers[index], self._memory)
+            if self._device_memory:
+                api.call("EpDevice_AddAllocatorInfo", offers[index], self._memory)
         made[0] = room
 
     def _create_provider(self, *arguments: Any) -> None:
@@ -83,7 +88,7 @@ class Factory:
         entries = {text(keys[0][at]): text(values[0][at]) for at in range(count[0])}
         api.ReleaseKeyValuePairs(pairs)
         options = {k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefix)}
-        result[0] = Provider(api, self._tensors, options).struct(self._name)
+        result[0] = Provider(api, self._tensors, options).struct(self._name, self._device_memory)
 
 
 def _giving(made: Handle) -> Callable[..., None]:
@@ -95,13 +100,17 @@ def _giving(made: Handle) -> Callable[..., None]:
     return method
 
 
-def _create(
-    name: Pointer, base: Handle, _: Handle, made: Pointer, room: int, count: Pointer
-) -> int:
-    api = Api(base)
-    made[0], count[0] = Factory(api, WEBGPU if text(name) == WEBGPU else VULKAN).struct(), 1
-    return 0
+@cache
+def _entry(device_memory: bool) -> Pointer:
+    def create(name: Pointer, base: Handle, _: Handle, made: Pointer, room: int, n: Pointer) -> int:
+        offered = WEBGPU if text(name) == WEBGPU else VULKAN
+        made[0], n[0] = Factory(Api(base), offered, device_memory).struct(), 1
+        return 0
+
+    # After a failure in it there is no factory, and ONNX Runtime says so.
+    return ffi.callback(ffi.typeof(lib.onnx2gpu_create), create)
 
 
-# After a failure here there is no factory, and ONNX Runtime says so.
-lib.onnx2gpu_create = _entry = ffi.callback(ffi.typeof(lib.onnx2gpu_create), _create)
+def connect(device_memory: bool) -> None:
+    """Make the library lead here, for the registrations that follow."""
+    lib.onnx2gpu_create = _entry(device_memory)

@@ -13,9 +13,12 @@ STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
 
 
 def prefer() -> None:
-    # No public setting outranks a session's own list. All sessions and `set_providers` come here.
-    sessions = suitable_runtime().InferenceSession
-    create = sessions._create_inference_session
+    """No public setting outranks a session's own list, so this wraps a private method."""
+    runtime: Any = suitable_runtime()
+    create, available = (
+        runtime.InferenceSession._create_inference_session,
+        runtime.get_available_providers,
+    )
 
     def create_with_ours(
         session: Any, providers: Any, options: Any, *rest: Any, **more: Any
@@ -24,11 +27,14 @@ def prefer() -> None:
         if given and given.optimized_model_filepath:
             logger.warning("A session that saves its optimised model is left to ONNX Runtime.")
         elif providers or not (given and given.has_providers()):
-            register()  # Not at import, where onnx2gpu itself may be halfway through loading.
+            # A program that knows our device memory has registered us by now.
+            if get_ep_name() not in available():
+                register(device_memory=False)
             providers, options = _with_ours_first(providers, options)
         return create(session, providers, options, *rest, **more)
 
-    sessions._create_inference_session = create_with_ours
+    runtime.InferenceSession._create_inference_session = create_with_ours
+    runtime.get_available_providers = lambda: list(dict.fromkeys([get_ep_name(), *available()]))
 
 
 def _with_ours_first(providers: Any, options: Any) -> tuple[list[str], list[dict[str, str]]]:

@@ -17,8 +17,9 @@ from onnx2gpu_runtime.plan import Array
 _SMALL_BYTES = 4096
 """Up to this size a tensor stays on the host, where the plan may need to read it."""
 _DTYPES = {code: dtype for code, dtype in DTYPES_BY_CODE.items() if not is_four_bit(dtype)}
-_BYTE, _CHARACTERS = np.dtype(np.uint8), ffi.typeof("char*")
-_buffer, _cast, _unpack = ffi.buffer, ffi.cast, ffi.unpack
+_BYTE = np.dtype(np.uint8)
+_HOST = memoryview(ffi.buffer(ffi.cast("char*", 1), FIRST_ADDRESS))
+"""The host's memory from address 1. Arrays over one buffer take a quarter of the time to make."""
 
 
 class Tensors(threading.local):
@@ -114,11 +115,9 @@ class Tensors(threading.local):
             api.fail(status)
         if (dtype := _DTYPES.get(code[0])) is None:  # No part reads it, but it may be copied.
             return address[0], (api.get("GetTensorSizeInBytes", value),), _BYTE
-        return address[0], tuple(_unpack(lengths[0], rank[0])) if rank[0] else (), dtype
+        return address[0], tuple(ffi.unpack(lengths[0], rank[0])) if rank[0] else (), dtype
 
 
 def _view(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    # NumPy takes as much of the buffer as the shape needs.
-    return np.ndarray(shape, dtype, _buffer(_cast(_CHARACTERS, address), 1 << 60))
+    """An empty tensor may have no address."""
+    return np.ndarray(shape, dtype, _HOST, address - 1) if address else np.empty(shape, dtype)

@@ -1,5 +1,6 @@
 """Libraries that need the real ONNX Runtime, unchanged under `exec`. See `make test-clients`."""
 
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -128,12 +129,23 @@ def generate_with_genai(folder, name, shares_buffers):
     return tokenizer.decode(generator.get_sequence(0))
 
 
-@pytest.mark.parametrize("shares_buffers", [True, False])
-@pytest.mark.parametrize("name", ["VulkanExecutionProvider", "WebGpuExecutionProvider"])
-def test_onnxruntime_genai(name, shares_buffers):
+@pytest.fixture(scope="module")
+def built_for_genai():
+    """Its builder needs a newer transformers than optimum allows."""
+    newer = exported("transformers", "pip", "install", "--quiet", "transformers>=5", "--target")
     builder = "onnxruntime_genai.models.builder", "-m", SMOL, "-p", "fp32", "-e", "cpu"
     options = "-c", CACHE / "hub", "--extra_options", "hf_token=false", "-o"
-    folder = exported("SmolLM2-genai", *builder, *options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", newer, prepend=os.pathsep)
+        return exported("SmolLM2-genai", *builder, *options)
+
+
+@pytest.mark.parametrize(
+    "name, shares_buffers",
+    [("VulkanExecutionProvider", True), *(("WebGpuExecutionProvider", x) for x in (True, False))],
+)
+def test_onnxruntime_genai(built_for_genai, name, shares_buffers):
+    folder = built_for_genai
     ours, calls, refusals = clients.call("plain", generate_with_genai, folder, name, shares_buffers)
     assert calls and not refusals
     assert ours == clients.call("plain", generate_with_genai, folder, None, shares_buffers)[0]

@@ -13,10 +13,12 @@ import importlib.util, os, subprocess, sys
 
 assert "onnxruntime" not in sys.modules and sys.own_sitecustomize_ran
 assert importlib.util.find_spec("onnxruntime").submodule_search_locations
-import onnxruntime, onnxruntime.tools
+import numpy, onnxruntime, onnxruntime.tools
 
+assert onnxruntime.get_available_providers()[0] == "VulkanExecutionProvider"
 opened = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
 print(*opened.get_providers(), os.environ["ONNX2GPU_PRECISION"], *sys.argv[1:], flush=True)
+assert opened.run(None, {"x": numpy.array(2, "f4")}) == [-2]
 if sys.argv[1:] != ["child"]:
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = "optimised.onnx"
