@@ -15,6 +15,7 @@ from onnx2gpu import provider
 from onnx2gpu.model import Precision
 from onnx2gpu.ort.providers import ALIAS_FOLDER, put_first_for_children, set_defaults
 from onnx2gpu.provider.preference import STARTUP_FOLDER
+from onnx2gpu.provider.versions import suitable_runtime
 from onnx2gpu_runtime.errors import InputError, UnsupportedError
 
 logger = logging.getLogger("onnx2gpu")
@@ -65,7 +66,7 @@ def _is_python(path: Path) -> bool:
 
 def _has_provider() -> bool:
     try:
-        provider.suitable_runtime()
+        suitable_runtime()
     except UnsupportedError as error:
         logger.info("Using the stand-in for ONNX Runtime, as %s", error)
         return False

@@ -7,11 +7,9 @@
 import threading
 from types import ModuleType
 
-from onnx2gpu_runtime.errors import UnsupportedError
+from onnx2gpu.provider.versions import suitable_runtime
 
 __all__ = ["get_ep_name", "get_ep_names", "get_library_path", "register"]
-
-OLDEST_RUNTIME = 1, 25
 
 _lock = threading.Lock()
 _registered: set[tuple[ModuleType, str]] = set()
@@ -60,15 +58,3 @@ def register(
         if (runtime, name) not in _registered:
             runtime.register_execution_provider_library(name, get_library_path(device_memory))
             _registered.add((runtime, name))
-
-
-def suitable_runtime() -> ModuleType:
-    need = "the provider needs onnxruntime {}.{} or later".format(*OLDEST_RUNTIME)
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise UnsupportedError(f"{need}: install onnx2gpu[provider] ({error})") from error
-    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < OLDEST_RUNTIME:
-        raise UnsupportedError(f"{need}, not {onnxruntime.__name__} {onnxruntime.__version__}")
-    runtime: ModuleType = onnxruntime
-    return runtime

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, TypeAlias
 import cffi
 
 from onnx2gpu.provider import library
+from onnx2gpu.provider.versions import release
 from onnx2gpu_runtime.errors import Error, UnsupportedError
 
 Handle: TypeAlias = int
@@ -44,7 +45,9 @@ class Api:
     """The functions of one copy of ONNX Runtime. onnxruntime-genai loads a second."""
 
     def __init__(self, base: Handle) -> None:
-        table = ffi.cast("OrtApi*", ffi.cast("OrtApiBase*", base).GetApi(lib.API_VERSION))
+        root = ffi.cast("OrtApiBase*", base)
+        self.release = release(text(root.GetVersionString()))
+        table = ffi.cast("OrtApi*", root.GetApi(lib.API_VERSION))
         for functions in (table, ffi.cast("OrtEpApi*", table.GetEpApi())):
             vars(self).update((name, getattr(functions, name)) for name in dir(functions))
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from onnx2gpu.importer.reader.schemas import described, operator_name
 from onnx2gpu.ort.providers import settings
@@ -29,7 +29,7 @@ class Provider:
 
     def struct(self, name: str, device_memory: bool) -> Handle:
         tensors = self._tensors
-        around_runs = {
+        around_runs: dict[str, Callable[..., None]] = {
             "OnRunStart": lambda this, options: tensors.start_run(self._is_whole),
             "OnRunEnd": lambda this, options, synchronize: tensors.end_run(),
         }

@@ -9,9 +9,12 @@ from onnx2gpu.importer.reader import read_proto
 from onnx2gpu.importer.reader.external import ExternalData
 from onnx2gpu.model import Model
 from onnx2gpu.provider.api import Api, Handle, ffi, handle, lib, text
+from onnx2gpu_runtime.errors import UnsupportedError
 
 _SMALL_BYTES = 1024
 """Constants up to this size are copied, as shape inference needs to see them."""
+_FIRST_WITH_OUTER_VALUES = 1, 27
+"""Earlier releases do not give a provider the values that only a node's subgraphs read."""
 
 
 class Node(NamedTuple):
@@ -71,9 +74,16 @@ class Graph(ExternalData):
         """Raises what the reader does. The inputs are whatever else the nodes read."""
         written = {name: None for node in nodes for name in node.writes}
         outer = {name: None for node in nodes for name in node.reads if name not in written}
+        inputs = [name for name in outer if name not in self.constants]
+        if self._api.release < _FIRST_WITH_OUTER_VALUES:
+            for node in nodes:
+                if set(node.reads).difference(node.proto.input, self.constants):
+                    raise UnsupportedError(
+                        "a subgraph that reads outer values needs onnxruntime 1.27"
+                    )
         graph = GraphProto(node=[node.proto for node in nodes])
         graph.initializer.extend(self.constants[name] for name in outer if name in self.constants)
-        self._declare(graph, [name for name in outer if name not in self.constants], outputs)
+        self._declare(graph, inputs, outputs)
         return read_proto(ModelProto(graph=graph, opset_import=self._opsets), self)
 
     def read(self, tensor: TensorProto, what: str, needed: int) -> memoryview:

@@ -4,7 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from onnx2gpu.provider import get_ep_name, register, suitable_runtime
+from onnx2gpu.provider import get_ep_name, register
+from onnx2gpu.provider.versions import suitable_runtime
 
 logger = logging.getLogger("onnx2gpu")
 

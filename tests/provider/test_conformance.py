@@ -17,11 +17,11 @@ from tests.test_properties import TOLERANCES
 SHARES = 16
 
 
-def is_loaded_by_onnx_runtime(case):
-    """It refuses a model that is newer than itself before any provider is asked."""
+def is_loaded_by_onnx_runtime(proto):
+    """Before it asks any provider, it refuses newer opsets, and shapes that it infers wrongly."""
     core = onnxruntime.capi._pybind_state
     try:
-        core.InferenceSession(core.SessionOptions(), case.model.SerializeToString(), False, False)
+        core.InferenceSession(core.SessionOptions(), proto.SerializeToString(), False, False)
     except (errors.Fail, errors.InvalidGraph, errors.InvalidArgument):
         return False
     return True
@@ -31,7 +31,7 @@ def is_loaded_by_onnx_runtime(case):
 @pytest.mark.parametrize("share", range(SHARES))
 def test_node_cases(share):
     cases = [case for case in core_cases()[share::SHARES] if not listed_failure(case)]
-    cases, problems = list(filter(is_loaded_by_onnx_runtime, cases)), []
+    cases, problems = [case for case in cases if is_loaded_by_onnx_runtime(case.model)], []
     assert cases
     for case in cases:
         try:
@@ -72,7 +72,9 @@ def check_graph(seed):
     """Return the number of parts."""
     graph, random = random_graph(seed), Random(f"cuts {seed}")
     outputs = graph.ends()
-    opened = session(cut(graph.model(outputs), graph, random), optimise=False)
+    if not is_loaded_by_onnx_runtime(proto := cut(graph.model(outputs), graph, random)):
+        return 0
+    opened = session(proto, optimise=False)
     has_halves = any(x.dtype == np.float16 for x in graph.values)
     tolerance = TOLERANCES["fp16" if has_halves else "fp32"]
     for run in range(RUNS):
@@ -86,4 +88,4 @@ def check_graph(seed):
 def test_random_graphs_with_unsupported_nodes(free_copies, seeds):
     counts = list(map(check_graph, seeds))
     print(np.bincount(counts), "graphs by their number of parts")
-    assert max(counts) > 1
+    assert max(counts) > 1 and counts.count(0) < len(counts) / 4

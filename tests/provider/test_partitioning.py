@@ -6,8 +6,11 @@ import numpy as np
 import onnx
 import pytest
 
+from onnx2gpu.provider.versions import release
+from tests.oracle import onnxruntime
 from tests.provider.sessions import check, model, normal, parts, session
 
+GIVES_OUTER_VALUES = release(onnxruntime.__version__) >= (1, 27)
 MIXED = """
 mixed (float[n, 3, h, w] x, string[n] word) => (float[n, 16, h, w] y, string[n] twice) {
     c = Conv<pads = [1, 1, 1, 1]>(x, weight)
@@ -70,6 +73,7 @@ def test_a_classical_model_stays_on_the_cpu():
     assert check(model(pipeline, w=normal(4, 3)), {"x": normal(5, 4)}) == []
 
 
+@pytest.mark.skipif(not GIVES_OUTER_VALUES, reason="ONNX Runtime keeps the loop")
 def test_a_loop_is_taken_whole():
     feed = {"x": normal(4), "n": np.array(3)}
     assert check(model(LOOP % "Tanh", outer=normal(4)), feed, alone=True) == [["Loop"]]
@@ -83,7 +87,7 @@ def test_parts_run_inside_a_loop_that_is_not_supported(free_copies, caplog):
     assert "Loop node 'y': not all of its subgraph is supported" in caplog.text
 
 
-def test_branches_may_use_one_name_for_different_values():
+def test_branches_may_use_one_name_for_different_values(free_copies):
     branches = """
     g (bool c, float[2] x) => (float[2] y) {
         y = If(c) <
@@ -91,7 +95,8 @@ def test_branches_may_use_one_name_for_different_values():
             else_branch = b () => (float[2] r) <int64[2] k = {1, 0}> { r = Gather(x, k) }>
     }"""
     feeds = [{"c": np.array(c), "x": normal(2)} for c in (True, False)]
-    assert check(model(branches), *feeds, alone=True) == [["If"]]
+    found = check(model(branches), *feeds)
+    assert found == ([["If"]] if GIVES_OUTER_VALUES else [["Add"], ["Gather"]])
 
 
 def test_sequences_are_taken_only_inside_a_part(free_copies):

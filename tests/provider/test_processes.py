@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from onnx2gpu import provider
+from onnx2gpu.provider.versions import OLDEST_RUNTIME
 from tests.processes import python
 from tests.provider.sessions import model, normal, session
 from tests.validation import ROOT
@@ -102,7 +102,7 @@ def test_memory_is_flat_over_a_thousand_sessions():
 
 @pytest.mark.slow
 def test_the_oldest_onnx_runtime(tmp_path):
-    requirement = "onnxruntime=={}.{}.0".format(*provider.OLDEST_RUNTIME)
+    requirement = "onnxruntime=={}.{}.0".format(*OLDEST_RUNTIME)
     install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path, requirement]
     subprocess.run([sys.executable, "-m", *install], check=True)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
