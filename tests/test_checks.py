@@ -9,10 +9,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
-from onnx2gpu.planner.glsl.scalar_text import call
 
 import onnx2gpu
 from onnx2gpu import ModelError, UnsupportedError
+from onnx2gpu.codegen.scalar_text import call
 from onnx2gpu.conversion import load_model
 from onnx2gpu.graph.dtypes import FLOAT64
 from onnx2gpu.graph.scalars import NOT_IN_FLOAT64
