@@ -25,7 +25,9 @@ def struct(api: Api, name: str, **methods: Callable[..., Any]) -> Handle:
     made = ffi.new(f"{name}*", [lib.API_VERSION])
     callbacks = {}
     for field, method in methods.items():
-        callbacks[field] = callback(api, ffi.typeof(getattr(made, field)), method)
+        # Failing either half of the pair around a run would leave the run open.
+        may_fail = not field.startswith("OnRun")
+        callbacks[field] = _callback(api, ffi.typeof(getattr(made, field)), method, may_fail)
         setattr(made, field, callbacks[field])
     _structs[handle(made)] = made, callbacks
     return handle(made)
@@ -41,7 +43,7 @@ def constant(value: str) -> Callable[[Handle], Pointer]:
     return lambda this: string
 
 
-def callback(api: Api, kind: Any, function: Callable[..., Any]) -> Pointer:
+def _callback(api: Api, kind: Any, function: Callable[..., Any], may_fail: bool) -> Pointer:
     gives_status = kind.result is STATUS
 
     def entry(*arguments: Any) -> Any:
@@ -50,21 +52,21 @@ def callback(api: Api, kind: Any, function: Callable[..., Any]) -> Pointer:
 
     # A `try` in `entry` would miss what a signal handler raises on the way into it.
     def recover(_: object, error: BaseException, traceback: TracebackType) -> Any:
-        if gives_status and isinstance(error, Exception):
-            return failure(api, error)
+        if gives_status and may_fail and isinstance(error, Exception):
+            return _failure(api, error)
         # Like ONNX Runtime's own providers, finish the work, and let Ctrl-C arrive after it.
         # As a status it would reach the caller as an ordinary exception.
         try:
             result = entry(*traceback.tb_frame.f_locals["arguments"])
         except BaseException as second:
-            result = failure(api, second) if gives_status else None
+            result = _failure(api, second) if gives_status else None
         _ = _raising_later(error)
         return result
 
     return ffi.callback(kind, entry, onerror=recover)
 
 
-def failure(api: Api, error: BaseException) -> Handle:
+def _failure(api: Api, error: BaseException) -> Handle:
     """Never the code that means a failure of the provider, which moves a session to the CPU."""
     logger.debug("The provider failed", exc_info=error)
     codes = {InputError: lib.ORT_INVALID_ARGUMENT, UnsupportedError: lib.ORT_NOT_IMPLEMENTED}

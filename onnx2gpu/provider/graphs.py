@@ -1,6 +1,8 @@
 """From a graph that ONNX Runtime shows to a `Model` of any of its nodes."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
@@ -9,10 +11,12 @@ from onnx2gpu.importer.reader import read_proto
 from onnx2gpu.importer.reader.external import ExternalData
 from onnx2gpu.model import Model
 from onnx2gpu.provider.api import Api, Handle, ffi, handle, lib, text
+from onnx2gpu.provider.versions import suitable_runtime
 from onnx2gpu_runtime.errors import UnsupportedError
 
 _SMALL_BYTES = 1024
 """Constants up to this size are copied, as shape inference needs to see them."""
+_CONTRIB = "com.microsoft"
 _FIRST_WITH_OUTER_VALUES = 1, 27
 """Earlier releases do not give a provider the values that only a node's subgraphs read."""
 
@@ -56,7 +60,10 @@ class Graph(ExternalData):
         )
         for attribute in api.listed("Node_GetAttributes", node):
             if (kind := api.get("OpAttr_GetType", attribute)) != lib.ORT_OP_ATTR_GRAPH:
-                proto.attribute.append(self._attribute(attribute, kind))
+                given = self._attribute(attribute, kind)
+                # ONNX Runtime fills in defaults, also of attributes that are newer than we are.
+                if proto.domain != _CONTRIB or given not in _contrib_defaults()[proto.op_type]:
+                    proto.attribute.append(given)
         reads = [*proto.input, *self.values("Node_GetImplicitInputs", node)]
         if count := api.get("Node_GetNumSubgraphs", node):
             bodies, names = ffi.new("handle[]", count), ffi.new("char*[]", count)
@@ -203,3 +210,14 @@ class Graph(ExternalData):
             case lib.ORT_OP_ATTR_STRING:
                 return AttributeProto(name=name, type="STRING", s=bytes(data))
         return AttributeProto(name=name, type="STRINGS", strings=bytes(data).split(b"\0")[:-1])
+
+
+@cache
+def _contrib_defaults() -> dict[str, list[AttributeProto]]:
+    """By operator. The C API does not tell a default from a value that the model gives."""
+    defaults = defaultdict(list)
+    for schema in suitable_runtime().capi._pybind_state.get_all_operator_schema():
+        if schema.domain == _CONTRIB:
+            values = (attribute._default_value for attribute in schema.attributes.values())
+            defaults[schema.name] = list(map(AttributeProto.FromString, values))
+    return defaults

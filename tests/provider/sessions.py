@@ -12,8 +12,8 @@ errors = onnxruntime.capi.onnxruntime_pybind11_state
 
 
 def model(text, **weights):
-    head = '<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 3, "local" : 1]>'
-    proto = parse_model(head + text)
+    opsets = '"" : 21, "ai.onnx.ml" : 3, "com.microsoft" : 1, "local" : 1'
+    proto = parse_model(f"<ir_version: 10, opset_import: [{opsets}]> {text}")
     proto.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
     return proto
 

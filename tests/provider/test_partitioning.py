@@ -1,11 +1,13 @@
 """Which nodes the provider takes, and that the answers are the CPU provider's either way."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 
+from onnx2gpu.importer import registry
 from onnx2gpu.provider.versions import release
 from tests.oracle import onnxruntime
 from tests.provider.sessions import check, model, normal, parts, session
@@ -118,6 +120,15 @@ def test_functions_defaults_and_outputs_that_no_node_computes():
     proto = model(text, bias=normal(2000), fixed=-normal(2000))
     feeds = {"x": normal(2000)}, {"x": normal(2000), "bias": -normal(2000)}, {"x": -normal(2000)}
     assert check(proto, *feeds) == [["Add", "Add"]]
+
+
+def test_a_default_that_onnx_runtime_fills_in_need_not_be_known(monkeypatch):
+    (known,) = registry.OPERATORS["com.microsoft.QuickGelu"]
+    older = replace(known, keywords=known.keywords - {"alpha"})
+    monkeypatch.setitem(registry.OPERATORS, known.name, [older])
+    text = "g (float[4] x) => (float[4] y) { y = com.microsoft.QuickGelu%s(x) }"
+    assert check(model(text % ""), {"x": normal(4)}) == [["QuickGelu"]]
+    assert check(model(text % "<alpha = 2.0>"), {"x": normal(4)}) == []
 
 
 def test_stale_shapes_inside_a_model_are_not_trusted(free_copies):
