@@ -17,6 +17,10 @@ from .vk import NULL, ffi, lib
 _KEPT = 1024
 """How many recently used pipelines outlive their programs."""
 _CACHE_HEADER_BYTES = 32
+_USUAL_THREADS = 10
+"""Each thread that compiles adds some 10 MB to the peak memory, and more save little time."""
+_SHADERS_PER_THREAD = 3
+"""Work as long as tuning's gets more threads, so that each has this many shaders."""
 
 # NVIDIA's driver checks every access against its buffer unless told not to. Our shaders guard
 # their own, and the extra branches keep loads from overlapping.
@@ -61,7 +65,7 @@ class Pipelines:
             found = {shader: pipeline for shader, pipeline in known.items() if pipeline}
             # The longest take longest, so they must not come last.
             missing = sorted(known.keys() - found, key=lambda shader: -len(shader.source))
-            pipelines = threads.in_parallel(self._build_once, missing, threads.CORES)
+            pipelines = threads.in_parallel(self._build_once, missing, _thread_count(len(missing)))
             found.update(zip(missing, pipelines, strict=True))
         with self._lock:
             for shader, pipeline in found.items():
@@ -147,6 +151,10 @@ class Pipelines:
             data = ffi.new("char[]", size[0])
             if lib.vkGetPipelineCacheData(device, driver_cache.raw, size, data) == lib.VK_SUCCESS:
                 cache.write("pipelines", key, ffi.buffer(data, size[0])[:])
+
+
+def _thread_count(shaders: int) -> int:
+    return min(threads.CORES, max(_USUAL_THREADS, shaders // _SHADERS_PER_THREAD))
 
 
 def _subgroup_demand(adapter: Adapter, size: int | None) -> dict[str, object]:
