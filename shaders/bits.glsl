@@ -1,5 +1,17 @@
 // Each stored type to and from its bits. `from_bits` ignores those above the type's width.
 
+{% if capabilities.float16 %}
+// packHalf2x16 may truncate, as AMD's drivers do, and then the errors of a sum add up.
+uint pack_halves(float a, float b) { return packFloat2x16(f16vec2(a, b)); }
+{% else %}
+float round_to_float16(float x);
+
+// Rounded first, because packHalf2x16 may truncate.
+uint pack_halves(float a, float b) {
+    return packHalf2x16(vec2(round_to_float16(a), round_to_float16(b)));
+}
+{% endif %}
+
 float from_bits_float32(uint bits) { return uintBitsToFloat(bits); }
 float from_bits_float16(uint bits) { return unpackHalf2x16(bits).x; }
 float from_bits_bfloat16(uint bits) { return uintBitsToFloat(bits << 16); }
@@ -12,7 +24,7 @@ uint from_bits_uint8(uint bits) { return bits & 0xFFu; }
 bool from_bits_bool(uint bits) { return (bits & 0xFFu) != 0u; }
 
 uint to_bits_float32(float x) { return floatBitsToUint(x); }
-uint to_bits_float16(float x) { return packHalf2x16(vec2(x, 0.0)); }
+uint to_bits_float16(float x) { return pack_halves(x, 0.0); }
 uint to_bits_int32(int x) { return uint(x); }
 uint to_bits_int16(int x) { return uint(x) & 0xFFFFu; }
 uint to_bits_int8(int x) { return uint(x) & 0xFFu; }

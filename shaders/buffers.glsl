@@ -59,7 +59,7 @@ void store{{ lanes }}_{{ name }}(int index, {{ type }} values[{{ lanes }}], bool
         uvec4 words = uvec4(0);
 {% if dtype == "float16" %}
         [[unroll]] for (int i = 0; i < {{ chunk // 2 }}; i++) {
-            words[i] = packHalf2x16(vec2(values[2 * i], values[2 * i + 1]));
+            words[i] = pack_halves(values[2 * i], values[2 * i + 1]);
         }
 {% else %}
         [[unroll]] for (int i = 0; i < {{ chunk }}; i++) {

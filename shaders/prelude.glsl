@@ -3,6 +3,9 @@
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_shader_8bit_storage : require
 #extension GL_EXT_shader_16bit_storage : require
+{% if capabilities.float16 %}
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+{% endif %}
 {% if "int64_t" in types or "uint64_t" in types %}
 {% if capabilities.int64 %}
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
@@ -15,13 +18,15 @@
 {% if subgroup %}
 #extension GL_KHR_shader_subgroup_shuffle : require
 {% endif %}
+{% if status and capabilities.subgroup_size %}
+#extension GL_KHR_shader_subgroup_vote : require
+{% endif %}
 {% if split_k | default or matrix_type | default %}
 #extension GL_KHR_memory_scope_semantics : require
 #pragma use_vulkan_memory_model
 {% endif %}
 {% if matrix_type | default %}
 #extension GL_KHR_cooperative_matrix : require
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 {% if matrix_type == "bfloat16_t" %}
 #extension GL_EXT_bfloat16 : require
 #extension GL_EXT_shader_explicit_arithmetic_types_int16 : require
