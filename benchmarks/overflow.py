@@ -1,14 +1,13 @@
-"""Measure what watching for overflow costs in fp16, when nothing overflows.
+"""Measure what watching the range of halves costs in fp16, when all of them fit.
 
     python -m benchmarks.overflow OUT.json [NAME[:BATCH] ...]
 
-Each network of the zoo takes turns with a twin whose shaders never report one, so that drivers
-drop the checks. Times are from a NumPy input to a new NumPy output, and errors are against ONNX
-Runtime's CPU.
+Each network of the zoo takes turns with two twins: one whose shaders report only overflow, and one
+whose shaders report nothing. Drivers drop the other checks. Times are from a NumPy input to a new
+NumPy output, and errors are against ONNX Runtime's CPU.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -17,42 +16,59 @@ from unittest.mock import patch
 
 import click
 import numpy as np
+import onnx
 
 import onnx2gpu
 from benchmarks import measuring
 from benchmarks.measuring import Array, Feed
 from models import zoo_graphs
-from onnx2gpu.codegen.source import Source
+from onnx2gpu.codegen.source import Code, Source
+from onnx2gpu.execution.store import SegmentStore
+from onnx2gpu_runtime.plan import Status
 
-_REPORT = "if (highest_rank >="
+_SILENCED = (
+    (),
+    (Status.UNDERFLOW, Status.MAGNIFIED),
+    (Status.UNDERFLOW, Status.MAGNIFIED, Status.OVERFLOW),
+)
 _TURNS, _TURN_SECONDS = 7, 0.015
 
 
-def _open(spec: str) -> tuple[list[Callable[[], list[Array]]], Feed]:
-    """Calls with the checks and without them."""
-    model, render, edited = zoo_graphs.load(spec), Source.render, []
+def _open(
+    model: onnx.ModelProto, feed: Feed, silenced: Sequence[Status]
+) -> Callable[[], list[Array]]:
+    """A call whose shaders never set these status words."""
+    render, edits = Source.render, []
 
-    def unchecked(*arguments: Any, **parameters: Any) -> str:
-        text = render(*arguments, **parameters)
-        edited.append(_REPORT in text)
-        return text.replace(_REPORT, "if (false && highest_rank >=")
+    def edited(*arguments: Any, **parameters: Any) -> Code:
+        code = render(*arguments, **parameters)
+        text = code.shader.source
+        for word in silenced:
+            text = text.replace(f"status[{word.value}] = 1;", ";")
+        edits.append(text != code.shader.source)
+        return code._replace(shader=code.shader._replace(source=text))
 
-    calls = []
-    for context in (nullcontext(), patch.object(Source, "render", unchecked)):
-        with context:
-            session = onnx2gpu.Session(model, precision="fp16")
-            (port,) = session.get_inputs()
-            feed = {port.name: np.random.default_rng(0).standard_normal(port.shape, np.float32)}
-            calls.append(partial(session.run, None, feed))
-            calls[-1]()
-    assert any(edited), "the shaders no longer hold the text to replace"
-    return calls, feed
+    # An edited plan must neither come from the disk nor go there.
+    unstored = patch.multiple(SegmentStore, find=lambda *_: None, save=lambda *_: None)
+    with patch.object(Source, "render", edited), unstored:
+        call = partial(onnx2gpu.Session(model, precision="fp16").run, None, feed)
+        call()
+    assert any(edits) or not silenced, "the shaders no longer hold the text to replace"
+    return call
+
+
+def _load(spec: str) -> tuple[onnx.ModelProto, Feed]:
+    model = zoo_graphs.load(spec)
+    (port,) = model.graph.input
+    shape = [length.dim_value for length in port.type.tensor_type.shape.dim]
+    return model, {port.name: np.random.default_rng(0).standard_normal(shape, np.float32)}
 
 
 def check(spec: str) -> float:
     """The error. This also fills the cache of pipelines."""
-    (checked, _), feed = _open(spec)
-    (want,) = measuring.oracle(zoo_graphs.load(spec).SerializeToString(), [feed])
+    model, feed = _load(spec)
+    checked, *_ = (_open(model, feed, silenced) for silenced in _SILENCED)
+    (want,) = measuring.oracle(model.SerializeToString(), [feed])
     return measuring.relative_error(checked()[0], want)
 
 
@@ -65,14 +81,19 @@ def main(out: Path, specs: Sequence[str]) -> None:
         errors = list(pool.map(check, specs))
     for spec, error in zip(specs, errors, strict=True):
         with table.row(spec) as row:
-            calls, _ = _open(spec)
+            model, feed = _load(spec)
+            calls = [_open(model, feed, silenced) for silenced in _SILENCED]
             measuring.warm_up(calls[0])
             turns = [
                 [measuring.median_seconds(call, _TURN_SECONDS) for call in calls]
                 for _ in range(_TURNS)
             ]
-            cost = median(checked / unchecked - 1 for checked, unchecked in turns)
-            row.update(ms=1e3 * median(t[0] for t in turns), cost_percent=100 * cost, error=error)
+            row.update(
+                ms=1e3 * median(times[0] for times in turns),
+                cost_percent=100 * median(times[0] / times[2] - 1 for times in turns),
+                underflow_percent=100 * median(times[0] / times[1] - 1 for times in turns),
+                error=error,
+            )
 
 
 if __name__ == "__main__":

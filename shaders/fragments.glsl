@@ -140,11 +140,6 @@ Slice{{ side }} fill_{{ name }}(int item, int first_row, ivec2 slice, Fetched_{{
 {% else %}
         float values[LANES] = load_{{ name }}(
             item, place.x, slice.x, slice.y, place.y, 0, fetched.words[v][0]);
-{% if operand.may_overflow %}
-        [[unroll]] for (int lane = 0; lane < LANES; lane++) {
-            check_half(highest_rank, values[lane], true);
-        }
-{% endif %}
         split(values, halves[v]);
 {% endif %}
     }

@@ -125,6 +125,12 @@ void run() {
     if (!join_splits(row_group, split, local_row, worker)) return;
 {% endif %}
     if (row >= ROWS) return;
+{% if checks_rows %}
+    if (worker == 0) {
+        bool is_magnified[WIDTH] = magnified(row);
+        [[unroll]] for (int i = 0; i < WIDTH; i++) report_magnified(is_magnified[i]);
+    }
+{% endif %}
 {% if stores_rows %}
     for (int start = 0; start < COLUMNS; start += BATCH * WORKERS) {
         [[unroll]] for (int i = 0; i < BATCH; i++) {

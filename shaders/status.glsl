@@ -3,6 +3,8 @@ layout(binding = {{ status.first_binding }}) buffer Status { int status[]; };
 
 // From here on, rounding to half precision gives infinity.
 const float HALF_LIMIT = 65520.0;
+// Below this, it loses digits.
+const float SMALLEST_NORMAL_HALF = 1.0 / 16384.0;
 
 // Orders finite numbers by magnitude, with infinity and NaN wrapped around to below them all.
 uint finite_rank(float x) {
@@ -10,12 +12,38 @@ uint finite_rank(float x) {
     return 2u * floatBitsToUint(x) + EXPONENT_STEP;
 }
 
-// Gathered here and reported at the end, so that no branch keeps loads from overlapping.
-// A flag would make each check wait much longer for the one before.
-uint highest_rank = 0u;
+// For each tensor that a thread rounds to half, the largest value so far. It is reported at the
+// end, so that no branch keeps loads from overlapping. A flag would make each check wait much
+// longer for the one before.
+{% for peak in peaks %}
+{{ peak.type }} {{ peak.name }} = {{ peak.type }}(0);
+{% endfor %}
 
-void check_half(inout uint highest, float x, bool used) {
-    highest = max(highest, used ? finite_rank(x) : 0u);
+void raise_peak(inout uint peak, float x, bool used) {
+    peak = max(peak, used ? finite_rank(x) : 0u);
+}
+
+// An instruction shorter, for what cannot overflow.
+void raise_peak(inout float peak, float x, bool used) { peak = max(peak, used ? abs(x) : 0.0); }
+
+void report_overflow(uint peak) {
+    if (peak >= finite_rank(HALF_LIMIT)) status[{{ words.OVERFLOW.value }}] = 1;
+}
+
+// Small numbers beside larger ones are only rounded, and trained networks have many of them, such
+// as dead channels. So a thread reports only if none of its neighbours has a normal one either.
+void report_underflow(uint peak) {
+    bool is_normal = peak >= finite_rank(SMALLEST_NORMAL_HALF);
+{% if capabilities.subgroup_size %}
+    is_normal = subgroupAny(is_normal);
+{% endif %}
+    if (!is_normal && peak > finite_rank(0.0)) status[{{ words.UNDERFLOW.value }}] = 1;
+}
+
+void report_underflow(float peak) { report_underflow(finite_rank(min(peak, 1.0))); }
+
+void report_magnified(bool is_magnified) {
+    if (is_magnified) status[{{ words.MAGNIFIED.value }}] = 1;
 }
 
 bool not_finite = false;
@@ -26,7 +54,12 @@ float op_expect_finite(float x) {
 }
 
 void report_values() {
-    if (highest_rank >= finite_rank(HALF_LIMIT)) status[{{ words.OVERFLOW.value }}] = 1;
+{% for peak in peaks if peak.overflow %}
+    report_overflow({{ peak.name }});
+{% endfor %}
+{% for peak in peaks if peak.underflow %}
+    report_underflow({{ peak.name }});
+{% endfor %}
     if (not_finite) status[{{ words.NOT_FINITE.value }}] = 1;
 }
 

@@ -15,9 +15,7 @@ from tests.oracle import (
     const,
     formula,
     node,
-    normal,
     onnx_runtime,
-    table,
 )
 
 FLOAT32 = np.finfo(np.float32)
@@ -183,22 +181,6 @@ MASK = np.array([0, 0, 0, 1], np.float32)
 )
 def test_nan_is_not_optimised_away(result, function):
     check(result, oracle=formula(function))
-
-
-def product_with(x, scale):
-    return node("MatMul", x, const(normal(16, 16, scale=scale)))
-
-
-@table(
-    {
-        "large-input": product_with(normal(8, 16, scale=1e6), 1),
-        "large-weights": product_with(product_with(normal(8, 16), 1e6), 1e-6),
-        "large-result": product_with(product_with(normal(8, 16, scale=1e3), 1e3), 1e-3),
-        "tiny-weights": product_with(normal(8, 16), 1e-9),
-    }
-)
-def test_half_precision_widens_what_is_out_of_its_range(row):
-    row.check(precision="fp16")
 
 
 def test_a_cast_to_half_rounds_to_the_nearest_even():

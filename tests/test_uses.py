@@ -23,6 +23,7 @@ CONSTANTS = {
     "uneven": UNEVEN,
     "back": 1 / UNEVEN,
     "last": np.int64([-1]),
+    "large": np.float32(1e6),
     "scale": np.float32(0.1),
 }
 
@@ -62,11 +63,12 @@ SPELLED_OUT = "q = Mul(a, a) m = ReduceMean(q, last) e = Add(m, scale) r = Sqrt(
         (f"{LAYERS} y = Log(b)", "a b"),
         (f"{LAYERS} p = Softmax(b) y = Log(p)", ""),
         (f"{LAYERS} y = Div(x, b)", "b"),
-        (f"{LAYERS} y = Mul(back, b)", "b"),
-        (f"{LAYERS} y = Div(b, uneven)", "b"),
+        (f"{LAYERS} y = Mul(back, b)", "a b"),
+        (f"{LAYERS} y = Mul(b, large)", "b"),
+        (f"{LAYERS} y = Div(b, uneven)", "a b"),
         (f"{LAYERS} y = Mul(b, scale)", ""),
         (f"{LAYERS} y = BatchNormalization(b, ones, ones, ones, uneven)", ""),
-        (f"{LAYERS} y = BatchNormalization<epsilon = 0.0>(b, ones, ones, ones, uneven)", "b"),
+        (f"{LAYERS} y = BatchNormalization<epsilon = 0.0>(b, ones, ones, ones, uneven)", "a b"),
         ("a = MatMul(x, w) n = LayerNormalization(a, ones) b = MatMul(n, v) y = Sin(b)", "b"),
         (f"a = MatMul(x, w) {SPELLED_OUT} b = MatMul(n, v) y = Sin(b)", "b"),
         (f"a = MatMul(x, w) {SPELLED_OUT} y = MatMul(n, v)", ""),

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnx2gpu.codegen.ranges import fits_half
+from onnx2gpu.codegen.ranges import watch_for
 from onnx2gpu.codegen.source import Source
 from onnx2gpu.graph.dtypes import FLOAT16, INT32
 from onnx2gpu.graph.sizes import (
@@ -68,12 +68,12 @@ class Function:
             self._early._before.append(f"Words_{name} words;")
             self.parameters.append(f"Words_{name} words")
 
-    def returns(self, value: Value) -> None:
-        """Finish it as a loader of an array of lanes."""
+    def returns(self, value: Value, to_half: bool = False) -> None:
+        """Finish it as a loader of an array of lanes, which the template may round `to_half`."""
         array = f"{self.source.type(value.dtype)}[{self.lanes}]"
         self._each_lane.append(f"values[lane] = {self._value(value)};")
         self._before.append(f"{array} values;")
-        self._finish(array, "return values;")
+        self._finish(array, *(self._watch(value) if to_half else ()), "return values;")
 
     def moves_halves(self, value: Value) -> bool:
         """Whether the value is a stored vector of eight halves, or a choice between such."""
@@ -109,14 +109,9 @@ class Function:
         """Finish it as an epilogue. Lanes that fail only `overhang` lie in padding."""
         access = self.source.access(storage)
         text, valid = self._value(value), self._mask(mask + overhang)
-        by_lane = tuple(filter(varies, mask + overhang))
         whole = self._mask(tuple(c for c in mask + overhang if not varies(c)))
-        after = []
-        if storage.dtype == FLOAT16 and storage.role is Role.SCRATCH and not fits_half(value):
-            self.source.enable_reports()
-            self._before.append("uint own_rank = 0u;")
-            self._each_lane.append(f"check_half(own_rank, {text}, {self._mask(by_lane)});")
-            after.append(f"if ({whole}) highest_rank = max(highest_rank, own_rank);")
+        is_rounded = storage.dtype == FLOAT16 and storage.role is Role.SCRATCH
+        after = self._watch(value, mask + overhang) if is_rounded else []
         index = self._chunk_index(storage, address)
         if index is None or any(map(varies, mask)):
             access.stores.add(1)
@@ -129,6 +124,17 @@ class Function:
             self._each_lane.append(f"values[lane] = {text};")
             after.append(f"store{self.lanes}_{access.name}({self._index(index)}, values, {whole});")
         self._finish("void", *after)
+
+    def _watch(self, value: Value, mask: Mask = ()) -> list[str]:
+        """Check the range of a value that is rounded to half. Returns what follows the lanes."""
+        if not (watch := watch_for(value)):
+            return []
+        peak, text = self.source.peak(watch.overflow, watch.underflow), self._value(watch.value)
+        by_lane = self._mask(tuple(filter(varies, mask)))
+        whole = self._mask(tuple(c for c in mask if not varies(c)))
+        self._before.append(f"{peak.type} own_peak = {peak.type}(0);")
+        self._each_lane.append(f"raise_peak(own_peak, {text}, {by_lane});")
+        return [f"if ({whole}) {peak.name} = max({peak.name}, own_peak);"]
 
     def _finish(self, result: str, *after: str) -> None:
         if self._early:

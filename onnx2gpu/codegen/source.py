@@ -87,6 +87,15 @@ class Access:
         return self.shared or bool(self.stores)
 
 
+class Peak(NamedTuple):
+    """A variable of `status.glsl`, and what it is checked for."""
+
+    name: str
+    type: str
+    overflow: bool
+    underflow: bool
+
+
 class Source:
     def __init__(self, capabilities: Capabilities) -> None:
         self.capabilities = capabilities
@@ -94,6 +103,7 @@ class Source:
         self.constants: dict[Size, str] = {}
         self.functions: list[str] = []
         self._types: set[str] = set()
+        self._peaks: list[Peak] = []
 
     @property
     def bindings(self) -> int:
@@ -129,6 +139,13 @@ class Source:
     def enable_reports(self) -> None:
         if self._status is None:
             self.share(Storage(Role.STATUS, INT32, (len(Status),)))
+
+    def peak(self, overflow: bool, underflow: bool) -> Peak:
+        """Declare a variable for the largest value of a tensor that is rounded to half."""
+        self.enable_reports()
+        name, type_ = f"peak{len(self._peaks)}", "uint" if overflow else "float"
+        self._peaks.append(Peak(name, type_, overflow, underflow))
+        return self._peaks[-1]
 
     @property
     def _status(self) -> Access | None:
@@ -228,6 +245,7 @@ class Source:
             constants=self.constants.values(),
             status=self._status,
             words=Status,
+            peaks=self._peaks,
             groups=folded,
             capabilities=capabilities,
             body=declarations + body,

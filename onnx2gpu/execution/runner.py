@@ -10,6 +10,7 @@ import numpy as np
 from onnx2gpu.execution import control
 from onnx2gpu.execution.blame import IndexOutOfRange
 from onnx2gpu.execution.bodies import TO_HOST
+from onnx2gpu.execution.repairs import Failure
 from onnx2gpu.execution.segment_cache import SegmentCache
 from onnx2gpu.execution.signature import on_host
 from onnx2gpu.execution.values import Data, Value
@@ -45,7 +46,7 @@ class Runner:
     def run_nodes(self, body: Body, values: dict[str, Value]) -> list[Value]:
         """`values` holds the body's inputs and what it uses from outside. It is written to."""
         segments, count = self._segments, len(body.nodes)
-        start, read_back, finite = 0, _NOTHING, True
+        start, read_back, finite, tries = 0, _NOTHING, True, 0
         values[CALL_COUNTER] = _NO_CALLS
         while start < count:
             site = body, start, self.overridden, read_back, finite
@@ -63,12 +64,14 @@ class Runner:
                     else:
                         outputs = self.workspace.run(program, extents, inputs)
                 except Reported as reported:
-                    # For this run alone, so that one NaN does not slow the calls after it.
-                    finite = self._react(variant, reported) and finite
+                    if self._repair(variant, reported, tries):
+                        tries += 1
+                    else:  # For this run alone, so that one NaN does not slow the calls after it.
+                        finite = False
                     continue
             for name, source in segment.results:
                 values[name] = source(arguments, outputs, numbers)
-            start, read_back, finite = segment.end, segment.read_back, True
+            start, read_back, finite, tries = segment.end, segment.read_back, True, 0
             if segment.hands_over:
                 values.update(self._run_on_host(body.nodes[start], values))
                 start, read_back = start + 1, _NOTHING
@@ -133,23 +136,24 @@ class Runner:
             if last_uses.get(name, -1) < start:
                 del values[name]
 
-    def _react(self, variant: Variant, reported: Reported) -> bool:
-        """Return whether the next try may still assume finite inputs.
+    def _repair(self, variant: Variant, reported: Reported, tries: int) -> bool:
+        """Return False if the next try needs no repair, but must not assume finite inputs.
 
-        The first report counts, as later ones may follow from it.
+        The first report decides, as later ones may follow from it.
         """
-        first = min(reported.reports)
-        words, nodes = reported.reports[first], variant.plan.dispatches[first].nodes
+        dispatches, reports = variant.plan.dispatches, sorted(reported.reports.items())
+        failures = [Failure(dispatches[number].nodes, words) for number, words in reports]
+        nodes, words = failures[0]
         if words[Status.CUT_SHORT]:
             raise UnsupportedError(
                 f"node {' or '.join(map(repr, nodes))} needs longer loops than this driver runs"
             ) from None
-        if words[Status.NOT_FINITE] and not words[Status.OVERFLOW]:
+        if failures[0].needs_float32:
+            self._segments.repair(variant, failures, tries)
+            return True
+        if words[Status.NOT_FINITE]:
             return False
-        if not words[Status.OVERFLOW]:
-            raise IndexOutOfRange(words[Status.INDEX], words[Status.LIMIT], nodes) from None
-        self._segments.repair(variant, nodes)
-        return True
+        raise IndexOutOfRange(words[Status.INDEX], words[Status.LIMIT], tuple(nodes)) from None
 
     def _run_on_host(self, node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
         constant = self._segments.bodies.constant

@@ -3,9 +3,10 @@
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from onnx2gpu.execution.bodies import Bodies, Site
+from onnx2gpu.execution.repairs import Failure
 from onnx2gpu.execution.segment_compiler import SegmentCompiler
 from onnx2gpu.execution.values import Value
 from onnx2gpu.execution.variant import Prepared, Variant
@@ -50,10 +51,10 @@ class SegmentCache:
         assert prepared, "a plan must pass its own guards"
         return prepared
 
-    def repair(self, failed: Variant, nodes: Collection[str]) -> None:
-        """Use float32 for some nodes from now on, and drop the plans that may not."""
+    def repair(self, failed: Variant, failures: Iterable[Failure], tries: int) -> None:
+        """Use float32 where a run failed from now on, and drop the plans that may not."""
         with self._lock:
-            self.compiler.repairs.widen(nodes, failed.segment.wide)
+            nodes = self.compiler.repairs.after_run(failures, tries)
             for site, variants in list(self._variants.items()):
                 self._variants[site] = tuple(
                     x for x in variants if x is not failed and not _rounds(x, nodes)

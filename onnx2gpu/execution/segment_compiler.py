@@ -41,7 +41,7 @@ class SegmentCompiler:
     def __init__(self, bodies: Bodies, device: Device, options: Options, tune: bool) -> None:
         self._bodies, self._device = bodies, device
         self.weights = Weights(device)
-        self.repairs = Repairs(bodies.model.body, options)
+        self.repairs = Repairs(bodies.model, options)
         self.observer: Callable[[Compilation], None] | None = None
         """If set, it is shown every compilation, and none is taken from the disk."""
         self._store = SegmentStore(bodies, tune)
@@ -63,7 +63,7 @@ class SegmentCompiler:
             variant = self._load(stored)
             logger.debug("Loaded a stored plan in %.2f s", time.perf_counter() - started)
         else:
-            reason = _reason(site, values, others, options)
+            reason = _reason(site, values, others, len(self.repairs.repaired))
             logger.info("Compiling for %s", reason)
             variant = self._compile(site, values, others, workspace)
             self._store.save(site, options, variant.segment)
@@ -121,7 +121,7 @@ class SegmentCompiler:
             except NeedsFloat32 as error:
                 # Other plans stay, and so do their results' bits: their own weights did fit.
                 unfit = nodes_with_unfit_weights(compiled({})[0].executable.plan)
-                self.repairs.widen(unfit | {error.node}, self.repairs.options.wide)
+                self.repairs.for_weights(unfit | {error.node})
             else:
                 if self.observer:
                     self.observer(compilation)
@@ -133,7 +133,7 @@ class SegmentCompiler:
 
 
 def _reason(
-    site: Site, values: Mapping[str, Value], others: Sequence[Variant], options: Options
+    site: Site, values: Mapping[str, Value], others: Sequence[Variant], repaired: int
 ) -> str:
     body, start, *_, finite = site
     if not finite:
@@ -141,7 +141,7 @@ def _reason(
     elif others:
         cause = "sizes or values that no plan serves"
     else:
-        cause = "a first run" + f" with {len(options.wide)} nodes in float32" * bool(options.wide)
+        cause = "a first run" + f" with {repaired} nodes in float32" * bool(repaired)
     arrays = [(name, x) for name, x in values.items() if isinstance(x, ARRAYS) and name[0] != "\0"]
     shapes = ", ".join(f"{name!r} {list(x.shape)}" for name, x in arrays[:_SHAPES_LOGGED])
     return f"{cause}, from node {body.nodes[start].name!r} on" + f" ({shapes})" * bool(shapes)

@@ -7,7 +7,7 @@ from onnx2gpu_runtime.plan import Array
 LARGEST_HALF = float(np.finfo(np.float16).max)
 MAX_GAIN = 1024
 """A factor up to this leaves what underflows at 3e-8 negligible beside results of about 1."""
-_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
+SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 _FEW_ELEMENTS = 8
 _CHUNK = 1 << 16
 
@@ -32,7 +32,7 @@ def survives_half(array: Array) -> bool:
         squares += float(np.einsum("i,i", chunk, chunk))
     # A subnormal is off by no more than the smallest normal number is. Beside a root mean square
     # of at least that number, this is ordinary rounding.
-    return squares >= values.size * _SMALLEST_NORMAL**2 or not values.any()
+    return squares >= values.size * SMALLEST_NORMAL**2 or not values.any()
 
 
 def has_tiny_channel(array: Array) -> bool:
@@ -42,4 +42,4 @@ def has_tiny_channel(array: Array) -> bool:
     array = np.atleast_1d(array.squeeze())
     matrix = array.reshape(len(array), -1)
     peaks = np.concatenate([np.maximum(matrix.max(axis), -matrix.min(axis)) for axis in (0, 1)])
-    return bool(((peaks > 0) & (peaks < _SMALLEST_NORMAL)).any())
+    return bool(((peaks > 0) & (peaks < SMALLEST_NORMAL)).any())

@@ -34,7 +34,7 @@ def with_halved_weights(model: Model) -> Model:
 
     unfit = {node.name for name in users.keys() - halves.keys() for node in users[name]}
     exact = uses.wide_values(half=True)
-    wide = uses.flow.node_names(exact) | uses.before(unfit)
+    wide = uses.flow.node_names(exact) | uses.before(unfit, Need.RANGE)
     initializers = dict(model.initializers)
     for name, data in halves.items():
         is_harmless = all(node.name not in wide and _forgives(node, uses) for node in users[name])

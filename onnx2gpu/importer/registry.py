@@ -35,7 +35,6 @@ class Operator:
     place: Place
     measure: Callable[..., Any] | None
     keywords: frozenset[str]
-    wide: bool
     takes_containers: bool
 
     @property
@@ -60,7 +59,6 @@ def operator(
     place: Place = "device",
     measure: Callable[..., Any] | None = None,
     like: Callable[..., Any] | None = None,
-    wide: bool = False,
     takes_containers: bool = False,
 ) -> Callable[[Function], Function]:
     """Register a function for operators from opset `since` until a later registration.
@@ -73,9 +71,8 @@ def operator(
 
     On the "host", it takes and returns NumPy arrays: this is for what is sequential by nature.
 
-    It also takes the keywords of `like`, a function that it passes them on to. If it is
-    `wide`, its kernels never use half precision. If it `takes_containers`, an input may be a
-    sequence or an empty optional.
+    It also takes the keywords of `like`, a function that it passes them on to. If it
+    `takes_containers`, an input may be a sequence or an empty optional.
     """
 
     def register(function: Function) -> Function:
@@ -85,7 +82,7 @@ def operator(
         signatures = [inspect.signature(item) for item in functions]
         parameters = [p for signature in signatures for p in signature.parameters.values()]
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        details = range(since, before), functions, place, measure, keywords, wide, takes_containers
+        details = range(since, before), functions, place, measure, keywords, takes_containers
         for name in names:
             versions = OPERATORS.setdefault(name, [])
             versions.append(Operator(name, *details))

@@ -53,16 +53,17 @@ class Uses:
             elif node.operator in kinds.LOGARITHMS:
                 needy[Need.RATIOS] += node.inputs
             elif half:
-                needy[Need.RANGE] += self._magnified(node)
+                for value, need in self._magnified(node):
+                    needy[need].append(value)
         values = self._tiny_channels_that_count() if half else set()
         for need, first in needy.items():
             values |= self.flow.upstream(first, self.absorbs(need))
         return values
 
-    def before(self, names: Iterable[str]) -> frozenset[str]:
-        """The nodes from the nearest products up to these ones."""
+    def before(self, names: Iterable[str], need: Need) -> frozenset[str]:
+        """The nodes that a need of these ones' inputs reaches."""
         inputs = (x for node in self._named(names) for x in node.inputs)
-        return self.flow.node_names(self.flow.upstream(inputs, self.absorbs(Need.RANGE)))
+        return self.flow.node_names(self.flow.upstream(inputs, self.absorbs(need)))
 
     def after(self, names: Iterable[str], need: Need | None) -> frozenset[str]:
         """The nodes from these ones up to those that absorb a need, or else to the end."""
@@ -121,28 +122,37 @@ class Uses:
             return node.inputs[:1] if is_integer(self._dtypes[like]) else ()
         return kinds.inputs_at(node, kinds.POSITIONS)
 
-    def _magnified(self, node: Node) -> Iterator[str]:
+    def _magnified(self, node: Node) -> Iterator[tuple[str, Need]]:
         """The inputs whose underflow a node would make visible."""
         inputs, epsilon = node.inputs, node.attributes.get("epsilon", _EPSILON)
-        if node.operator == "Mul":
-            for x, other in zip(inputs, reversed(inputs), strict=True):
-                if (factor := self._constant(other)) is not None and _is_large(factor):
-                    yield x
-        elif node.operator in ("Div", "Reciprocal"):
-            if (divisor := self._constant(inputs[-1])) is not None:
-                yield from inputs[:1] if (np.abs(divisor) < 1 / MAX_GAIN).any() else ()
-            elif inputs[-1] not in self._statistics:
-                yield inputs[-1]
+        for value, factor in self._factors(node):
+            if (np.abs(factor) > MAX_GAIN).any():
+                # Uneven factors may single out rows, which no product mixes.
+                yield value, Need.RANGE if factor.size == 1 else Need.RATIOS
+        if node.operator in ("Div", "Reciprocal") and inputs[-1] not in self._statistics:
+            yield inputs[-1], Need.RANGE
         elif node.operator == "Pow" and inputs[0] not in self._statistics:
             if (exponent := self._constant(inputs[-1])) is not None and (exponent < 0).any():
-                yield inputs[0]
-        elif node.operator == "BatchNormalization":
-            scale, variance = self._constant(inputs[1]), self._constant(inputs[-1])
-            if scale is not None and variance is not None and scale.shape == variance.shape:
-                with np.errstate(all="ignore"):
-                    yield from inputs[:1] if _is_large(scale / np.sqrt(variance + epsilon)) else ()
+                yield inputs[0], Need.RANGE
         elif node.operator in kinds.CHANNEL_NORMALIZATIONS and epsilon < MAX_GAIN**-2:
-            yield inputs[0]
+            yield inputs[0], Need.RANGE
+
+    def _factors(self, node: Node) -> list[tuple[str, Array]]:
+        """The inputs that a node multiplies by a constant, each with that."""
+        if node.operator == "Mul":
+            pairs = zip(node.inputs, map(self._constant, reversed(node.inputs)), strict=True)
+            return [(value, factor) for value, factor in pairs if factor is not None]
+        if node.operator not in ("Div", "BatchNormalization"):
+            return []
+        if (divisor := self._constant(node.inputs[-1])) is None:
+            return []
+        with np.errstate(all="ignore"):
+            if node.operator == "Div":
+                return [(node.inputs[0], 1 / divisor)]
+            deviation = np.sqrt(divisor + node.attributes.get("epsilon", _EPSILON))
+            scale = self._constant(node.inputs[1])
+            is_known = scale is not None and scale.shape == deviation.shape
+            return [(node.inputs[0], (scale if is_known else 1) / deviation)]
 
     def _tiny_channels_that_count(self) -> set[str]:
         """The values between weights with a tiny channel and a use at an unknown scale.
@@ -175,7 +185,3 @@ class Uses:
 
 def _is_deviation(operators: set[str]) -> bool:
     return "ReduceMean" in operators and not operators.isdisjoint(("Sqrt", "Pow"))
-
-
-def _is_large(factor: Array) -> bool:
-    return bool((np.abs(factor) > MAX_GAIN).any())

@@ -4,7 +4,7 @@ A producer picks the layout that suits it, and a loader can read any, an element
 must. A conversion gets a kernel only where a product would repeat that for long enough to pay.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 
 from onnx2gpu.graph.contraction import MatMul, Packed
@@ -16,7 +16,8 @@ from onnx2gpu.planner.fusion.rereads import WORTH_A_DISPATCH
 from onnx2gpu.planner.kernels import FAMILIES, family_of
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.positions import probe
-from onnx2gpu.planner.spec import Kernel, KernelSpec, anchors_of, nodes_of, once_per_form
+from onnx2gpu.planner.precision import deciding_nodes
+from onnx2gpu.planner.spec import Kernel, KernelSpec, anchors_of, once_per_form
 from onnx2gpu.planner.storage import PLAIN, SlicedLayout, Storage, vector_layout
 from onnx2gpu.planner.values import is_gather, loads
 from onnx2gpu.planner.weights import weight_storage
@@ -29,9 +30,7 @@ _RESULT_AND_STATUS = 2
 """The bindings of a kernel that stores halves, besides its operands'."""
 
 
-def place(
-    fusion: Fusion, exact: Collection[Tensor], roles: Mapping[Tensor, Role], options: Options
-) -> list[KernelSpec]:
+def place(fusion: Fusion, roles: Mapping[Tensor, Role], options: Options) -> list[KernelSpec]:
     storages: dict[Tensor, Storage] = {}
     weight = cache(partial(_weight, options))
     placement = once_per_form(lambda kernel: FAMILIES[kernel.family].place(kernel))
@@ -40,7 +39,7 @@ def place(
     def kernel_of(result: Tensor) -> Kernel:
         ancestors = ancestry([result], lambda x: x in storages or _is_weight(x))
         body = tuple(x for x in ancestors if x is result or not (x in storages or _is_weight(x)))
-        anchors, nodes = anchors_of(body), nodes_of(body)
+        anchors, nodes = anchors_of(body), deciding_nodes(body)
         family = family_of(anchors, fusion)
         engine = FAMILIES[family].engine(anchors, nodes, options)
         layout = engine.weight_layout if engine else None
@@ -59,7 +58,7 @@ def place(
             fusion.chains.get(result, ()),
             options,
             roles.get(result, Role.SCRATCH),
-            may_halve=can_report and result not in exact and options.in_half(result.dtype, nodes),
+            may_halve=can_report and options.in_half(result.dtype, nodes),
             wanted_axis=next((x.axis for x in readers), None),
             engine=engine,
         )

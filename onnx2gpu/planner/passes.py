@@ -6,7 +6,6 @@ from onnx2gpu.graph.tensor import Tensor, ancestry
 from onnx2gpu.planner.fusion import fuse
 from onnx2gpu.planner.layout import place
 from onnx2gpu.planner.options import Options
-from onnx2gpu.planner.precision import exact_tensors
 from onnx2gpu.planner.rules import merge
 from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.tiling import choose_tiles
@@ -16,8 +15,7 @@ from onnx2gpu_runtime.plan import Role
 def plan_kernels(outputs: Mapping[Tensor, Role], options: Options) -> list[KernelSpec]:
     """`outputs` are neither empty nor inputs; each has the role that it leaves the plan in."""
     order = ancestry(outputs)
-    exact = exact_tensors(order)
     fusion = fuse(order, outputs, options)
-    placed = place(fusion, exact, outputs, options)
+    placed = place(fusion, outputs, options)
     merged = merge(placed)
     return choose_tiles(merged)

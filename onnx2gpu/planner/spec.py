@@ -13,6 +13,7 @@ from onnx2gpu.planner.fusion.partition import INLINE
 from onnx2gpu.planner.mma.engine import Engine
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.positions import Chain, steps_by_one, variable
+from onnx2gpu.planner.precision import deciding_nodes
 from onnx2gpu.planner.storage import PLAIN, Layout, Storage, activation_layout
 from onnx2gpu.planner.values import Evaluator, Value, is_table, loads
 from onnx2gpu_runtime.capabilities import Capabilities
@@ -94,14 +95,11 @@ class Kernel:
         return self.family, operands, body, len(self.chain), self.role, self.wanted_axis, precision
 
     def in_half(self, dtype: DType) -> bool:
-        return self.options.in_half(dtype, self.nodes)
+        return self.options.in_half(dtype, deciding_nodes(self.body))
 
     @property
     def reads_half(self) -> bool:
-        """Half precision starts at products and spreads from there to what is as large.
-
-        Statistics, positions and masks thus stay in float32.
-        """
+        """Half precision starts at products and spreads to where it saves as much traffic."""
         size, storages = hint(self.result.size), self.operands.values()
         halves = (x for x in storages if x.dtype == FLOAT16 and x.role is not Role.WEIGHT)
         return any(hint(x.nbytes) <= 4 * size * FLOAT16.itemsize for x in halves)

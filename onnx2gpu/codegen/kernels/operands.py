@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from onnx2gpu.codegen.epilogue import write_epilogue
 from onnx2gpu.codegen.functions import Function
-from onnx2gpu.codegen.ranges import fits_half
 from onnx2gpu.codegen.source import Source
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.dtypes import FLOAT16
@@ -34,7 +33,6 @@ class Loader(NamedTuple):
     """Whether it gives eight 16-bit values as they are stored, and not an array of numbers."""
     limbs: int = 1
     """How many limbs of each number are stored apart."""
-    may_overflow: bool = False
     scattered: bool = False
     """Whether neighbours along K lie apart in memory."""
 
@@ -72,12 +70,10 @@ def write_loader(
     if moves_halves:
         function.returns_halves(value)
     else:
-        function.returns(value)
-    is_half_weight = x.is_fixed and x.dtype == FLOAT16  # which is as the model rounds it
-    if may_overflow := in_half and not is_half_weight and not fits_half(value):
-        source.enable_reports()
+        is_half_weight = x.is_fixed and x.dtype == FLOAT16  # which is as the model rounds it
+        function.returns(value, to_half=in_half and not is_half_weight)
     scattered = any(_is_scattered(load.address, lane) for load in loads(value))
-    return Loader(last_row, moves_halves, 1, may_overflow, scattered)
+    return Loader(last_row, moves_halves, 1, scattered)
 
 
 def write_store(

@@ -85,7 +85,7 @@ def _gate(name: str, x: Tensor, v: Tensor, other_width: Size) -> Tensor:
     return split_heads(widened(reshape(x, [batch, tokens, width])), 1 if width == 1 else int(heads))
 
 
-@operator("LinearAttention", "com.microsoft.LinearAttention", wide=True)
+@operator("LinearAttention", "com.microsoft.LinearAttention")
 def linear_attention(
     query: Tensor,
     key: Tensor,
@@ -120,7 +120,7 @@ def linear_attention(
     )
 
 
-@operator("com.microsoft.GatedDeltaNet", wide=True)
+@operator("com.microsoft.GatedDeltaNet")
 def gated_delta_net(
     query: Tensor,
     key: Tensor | None = None,
@@ -243,7 +243,7 @@ def causal_conv_with_state(
     return reshape(move_axis(y, 2, axis), x.shape), present_state
 
 
-@operator("com.microsoft.LinearAttentionGate", wide=True)
+@operator("com.microsoft.LinearAttentionGate")
 def linear_attention_gate(
     a: Tensor, dt_bias: Tensor, decay_scale: Tensor, b: Tensor | None = None
 ) -> tuple[Tensor, ...]:

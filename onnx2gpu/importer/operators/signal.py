@@ -35,7 +35,7 @@ MAX_DIRECT_LENGTH = 512
 MAX_LENGTH = 1 << 24
 
 
-@operator("DFT", since=17, wide=True)
+@operator("DFT", since=17)
 def dft_17(
     x: Tensor,
     dft_length: Tensor | None = None,
@@ -47,7 +47,7 @@ def dft_17(
     return dft(x, dft_length, constant(axis), inverse=inverse, onesided=onesided)
 
 
-@operator("DFT", since=20, wide=True)
+@operator("DFT", since=20)
 def dft(
     x: Tensor,
     dft_length: Tensor | None = None,
@@ -82,7 +82,7 @@ def dft(
     return cast(move_axis(result, -2, along), x.dtype)
 
 
-@operator("STFT", wide=True)
+@operator("STFT")
 def stft(
     signal: Tensor,
     frame_step: Tensor,
