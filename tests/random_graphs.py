@@ -4,6 +4,7 @@ Each new node is run by ONNX Runtime alone, and kept if it is valid at every sha
 is of moderate size. So `random_operators` needs no shape rules.
 """
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 from random import Random
 
@@ -78,7 +79,7 @@ class Graph:
         self.random, self.numbers = Random(seed), np.random.default_rng(seed)
         self.is_open = self.chance(0.6)
         self.inputs, self.constants, self.nodes, self.values = [], [], [], []
-        self._count = 0
+        self._count, self._unit = 0, 1.0
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -134,6 +135,7 @@ class Graph:
         results = []
         for name, arrays in zip(names, self._evaluate(node, inputs), strict=True):
             magnitude = max(np.abs(a, dtype=np.float64).max(initial=0) for a in arrays)
+            magnitude /= self._unit
             is_float = arrays[0].dtype.kind == "f"
             need(np.isfinite(magnitude) and (magnitude <= MAX_MAGNITUDE or not is_float))
             need(all(a.size <= MAX_ELEMENTS and a.ndim == arrays[0].ndim for a in arrays))
@@ -144,6 +146,17 @@ class Graph:
         self.nodes.append(node)
         self.values += results
         return self.pick(*results)
+
+    @contextmanager
+    def in_units_of(self, unit):
+        """For values at another scale, which are no outputs, and which no later step picks up."""
+        first, outer = len(self.values), self._unit
+        self._unit = unit
+        try:
+            yield
+        finally:
+            self._unit = outer
+            del self.values[first:]
 
     def attempt(self, function, *arguments):
         """Call a function that adds nodes, and take them back if it turns out not to fit."""

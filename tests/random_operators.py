@@ -398,3 +398,68 @@ def positions(g, x):
     length = g.add("Gather", g.add("Shape", x), _axis(g, x) if g.chance(0.5) else -1)
     numbers = g.add("Range", 0, length, 1) if g.chance(0.5) else g.add("Mod", length, 3)
     return g.add("Add", x, g.add("Mul", g.add("Cast", numbers, to=TensorProto.FLOAT), 0.0625))
+
+
+def _extreme(g):
+    return np.float32(10 ** g.random.uniform(-8, 8))
+
+
+@step(7)
+def other_scale(g, x):
+    """A stretch that may be too large or too small for half. Steps that add 1 turn out unfit."""
+    unit = _extreme(g)
+    with g.in_units_of(unit):
+        if g.chance(0.3) and x.rank and x.least[-1]:
+            weights = g.numbers.integers(-2, 3, [x.fixed(-1), g.length(40, False)]) / 8
+            y = g.add("MatMul", x, weights * unit)
+        else:
+            y = g.add("Mul", x, unit)
+        for _ in range(g.pick(1, 2, 3)):
+            y = g.pick(product, product, convolution, mobile_block, pool, unary, transpose)(g, y)
+    return g.add("Div", y, unit)
+
+
+@step(3)
+def uneven_channels(g, x):
+    """Weights with a few channels at another scale, which a factor or the next weights undo."""
+    depth, columns = x.fixed(-1), g.length(40, False)
+    need(depth)
+    units = np.where(g.numbers.random(columns) < 0.3, _extreme(g), 1).astype(np.float32)
+    with g.in_units_of(units.max()):
+        y = g.add("MatMul", x, g.numbers.integers(-2, 3, [depth, columns]) / 8 * units)
+        y = g.add("Relu", y) if g.chance(0.5) else y
+    if g.chance(0.5):
+        return g.add("Div", y, units) if g.chance(0.5) else g.add("Mul", y, 1 / units)
+    return g.add("MatMul", y, g.numbers.integers(-2, 3, [columns, 9]) / 8 / units[:, None])
+
+
+@step(3)
+def large_mean(g, x):
+    """An offset that a normalisation takes away again."""
+    y, offset = product(g, x), np.float32(g.pick(-300, 100, 500))
+    with g.in_units_of(abs(offset)):
+        y = g.add("Add", y, offset)
+    need(min(y.least, default=0))
+    if g.chance(0.3):
+        return g.add("Softmax", y)
+    return g.add("LayerNormalization", y, g.operand(y.shape[-1:]), epsilon=0.25)
+
+
+@step(3)
+def quantized(g, x):
+    """A product between QuantizeLinear and DequantizeLinear, which must give the very codes."""
+    need(x.is_exact and x.rank >= 2 and min(x.least))
+    x_scale, w_scale, is_conv = np.float32(0.0137), np.float32(0.0031), x.rank > 2
+    channels, outputs = x.fixed(1), g.length(24, False)
+    shape = [outputs, channels, *[1] * (x.rank - 2)] if is_conv else [channels, outputs]
+    weights = g.constant(g.numbers.integers(-127, 128, shape, np.int8))
+    y = g.add("QuantizeLinear", x, 0.125, np.int8(0))
+    with g.in_units_of(1):
+        operands = (
+            g.add("DequantizeLinear", y, x_scale),
+            g.add("DequantizeLinear", weights, w_scale),
+        )
+        y = g.add("Conv" if is_conv else "MatMul", *operands)
+    # The sums are whole multiples of the two scales, so an odd step keeps them off the ties.
+    codes = g.add("QuantizeLinear", y, x_scale * w_scale * 51, np.int8(0))
+    return g.add("DequantizeLinear", codes, 0.0625, exact=True)
