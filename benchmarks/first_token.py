@@ -13,5 +13,5 @@ from models.generation import Decoder
 
 if __name__ == "__main__":
     decoder = Decoder(onnx2gpu.Session(sys.argv[1]))
-    decoder.step(np.arange(1, 6)[None], decoder.empty_cache(), 0)
+    decoder.step(np.arange(1, 6)[None], decoder.empty_cache(capacity=256), 0)
     print(time.time())

@@ -1,0 +1,40 @@
+"""Decoders with random weights, in each exporter's spelling, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+import onnx2gpu
+from models import decoders
+from models.generation import Decoder, MergedDecoder
+from tests.decoding import Oracle, decode
+from tests.oracle import relative_error
+
+PROMPTS, STEPS = [[5, 900, 17], [3, 2, 1]], 3
+HALF_ERROR = 1e-2
+
+
+@pytest.mark.parametrize("weights", decoders.BITS)
+def test_all_spellings_are_one_model(weights, tmp_path):
+    paths = [decoders.write(tmp_path / f"{s}.onnx", "tiny", weights, s) for s in decoders.SPELLINGS]
+    forced = np.arange(2 * STEPS).reshape(STEPS, 2)
+    first, *others = (decode(Decoder(Oracle(path)), PROMPTS, STEPS, forced) for path in paths)
+    assert 0.5 < first.std(dtype=float) < 2
+    assert max(relative_error(other, first) for other in others) < HALF_ERROR
+
+
+@pytest.mark.parametrize("spelling", decoders.SPELLINGS)
+def test_a_spelling_decodes_like_onnx_runtime(spelling, tmp_path):
+    path = decoders.write(tmp_path / "model.onnx", spelling=spelling)
+    want = decode(Decoder(Oracle(path)), PROMPTS, STEPS)
+    got = decode(Decoder(onnx2gpu.Session(path)), PROMPTS, STEPS, forced=want.argmax(-1))
+    assert max(map(relative_error, got, want)) < HALF_ERROR
+
+
+def test_a_merged_decoder_decodes_like_onnx_runtime(tmp_path):
+    shape = decoders.Shape(layers=1, width=32, inner=64, heads=2, kv_heads=2, vocabulary=1024)
+    path = decoders.write_whisper(tmp_path / "model.onnx", shape)
+    encoded = decoders.halves("encoded", (2, 10, shape.width)).astype(np.float32)
+    session = onnx2gpu.Session(path)
+    want = decode(MergedDecoder(Oracle(path), encoded), PROMPTS, STEPS)
+    decoder = MergedDecoder(session, session.upload("encoder_hidden_states", encoded))
+    assert max(map(relative_error, decode(decoder, PROMPTS, STEPS), want)) < 1e-4
