@@ -64,6 +64,16 @@ def _load(spec: str) -> tuple[onnx.ModelProto, Feed]:
     return model, {port.name: np.random.default_rng(0).standard_normal(shape, np.float32)}
 
 
+def _timed(calls: Sequence[Callable[[], object]]) -> measuring.Row:
+    measuring.warm_up(calls[0])
+    turns = [[measuring.median_seconds(x, _TURN_SECONDS) for x in calls] for _ in range(_TURNS)]
+    return {
+        "ms": 1e3 * median(times[0] for times in turns),
+        "cost_percent": 100 * median(times[0] / times[2] - 1 for times in turns),
+        "underflow_percent": 100 * median(times[0] / times[1] - 1 for times in turns),
+    }
+
+
 def check(spec: str) -> float:
     """The error. This also fills the cache of pipelines."""
     model, feed = _load(spec)
@@ -83,17 +93,7 @@ def main(out: Path, specs: Sequence[str]) -> None:
         with table.row(spec) as row:
             model, feed = _load(spec)
             calls = [_open(model, feed, silenced) for silenced in _SILENCED]
-            measuring.warm_up(calls[0])
-            turns = [
-                [measuring.median_seconds(call, _TURN_SECONDS) for call in calls]
-                for _ in range(_TURNS)
-            ]
-            row.update(
-                ms=1e3 * median(times[0] for times in turns),
-                cost_percent=100 * median(times[0] / times[2] - 1 for times in turns),
-                underflow_percent=100 * median(times[0] / times[1] - 1 for times in turns),
-                error=error,
-            )
+            row.update(_timed(calls), error=error)
 
 
 if __name__ == "__main__":

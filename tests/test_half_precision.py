@@ -86,6 +86,9 @@ def repaired(session):
         "tiny-channels-scaled-back": node("Mul", product(rows(), UNEVEN), const(1 / UNEVEN)),
         "tiny-channels-as-output": node("Div", product(rows(), UNEVEN), UNEVEN),
         "tiny-channels-into-huge-weights": product(product(rows(), UNEVEN), 1 / UNEVEN[:, None]),
+        "tiny-channels-of-a-large-input": product(
+            product(floats(8, WIDTH) * np.float32([1e4, 1e-3] * 16), np.float32([[1e-7], [1]] * 16))
+        ),
         "tiny-weights": product(rows(), 1e-9),
         "large-weights": product(product(rows(), 1e6), 1e-6),
     }
@@ -130,7 +133,9 @@ MANY_ROWS = normal(64, WIDTH)
         "relu-zeros": product(node("Relu", shut(MANY_ROWS))),
         "silu-tails": product(silu(shut(MANY_ROWS))),
         "gelu-tails": product(node("Gelu", node("Mul", shut(MANY_ROWS), 0.16))),
-        "dead-channels": product(product(MANY_ROWS, np.float32([1e-9, 1, 1, 1]).repeat(8))),
+        "dead-channels": product(
+            product(product(MANY_ROWS), np.float32([1e-9, 1, 1, 1]).repeat(8))
+        ),
         "softmax-weights": product(node("Softmax", product(MANY_ROWS, 8), axis=0)),
         "padding": node(
             "LayerNormalization",

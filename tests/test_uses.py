@@ -73,9 +73,11 @@ SPELLED_OUT = "q = Mul(a, a) m = ReduceMean(q, last) e = Add(m, scale) r = Sqrt(
         (f"a = MatMul(x, w) {SPELLED_OUT} b = MatMul(n, v) y = Sin(b)", "b"),
         (f"a = MatMul(x, w) {SPELLED_OUT} y = MatMul(n, v)", ""),
         (f"n = LayerNormalization(x, ones) {LAYERS.replace('(x', '(n')} y = Sin(b)", "b"),
-        ("a = MatMul(x, partly_tiny) y = Relu(a)", "a"),
-        ("a = MatMul(x, partly_tiny) h = Relu(a) y = MatMul(h, v)", ""),
-        ("a = MatMul(x, partly_tiny) h = Mul(a, given) y = MatMul(h, v)", "a y"),
+        ("a = MatMul(x, w) b = MatMul(a, partly_tiny) y = Relu(b)", "b"),
+        ("a = MatMul(x, partly_tiny) h = Relu(a) y = MatMul(h, v)", "a y"),
+        ("a = MatMul(x, w) b = MatMul(a, partly_tiny) h = Relu(b) y = MatMul(h, v)", ""),
+        (f"{LAYERS} m = ReduceMax(b, last) y = Div(b, m)", "b"),
+        ("a = MatMul(x, w) b = MatMul(a, partly_tiny) h = Mul(b, given) y = MatMul(h, v)", "b y"),
         (
             """y = Loop(last, "", x) <body = step (int64 i, bool go, float[8, 16] old)
                     => (bool again, float[8, 16] new) {
@@ -101,6 +103,9 @@ def test_ordinary_networks_need_no_float32(name):
         (f"{LAYERS} y = Sin(b)", ""),
         ("t = Transpose(w) y = MatMul(x, t)", "w"),
         ("a = MatMul(x, w) y = MatMul(a, huge)", ""),
+        ("a = MatMul(x, w) b = MatMul(a, partly_tiny) y = MatMul(b, v)", "partly_tiny v w"),
+        ("a = MatMul(x, huge) b = MatMul(a, partly_tiny) y = MatMul(b, v)", "v"),
+        ("y = MatMul(x, offset)", ""),
         ("a = MatMul(x, w) b = Div(scale, w) y = MatMul(a, b)", ""),
         ("rows = Gather(w, ids) y = MatMul(rows, v)", "v w"),
         ("rows = Gather(w, ids) y = LayerNormalization(rows, ones)", "w"),

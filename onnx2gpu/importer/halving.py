@@ -15,10 +15,9 @@ from onnx2gpu.importer import operator_kinds as kinds
 from onnx2gpu.importer.operator_kinds import Need
 from onnx2gpu.importer.uses import Uses
 from onnx2gpu.model import Model, Node
-from onnx2gpu_runtime.plan import Array
 
 _MAX_OFFSET = 8
-"""Of a table's mean, in standard deviations. A normalisation would lay its rounding bare."""
+"""Of a constant's mean, in standard deviations. A normalisation would lay its rounding bare."""
 _UNFORGIVING = kinds.COMPARISONS | kinds.EXPONENTIALS | {"TopK", "Unique"}
 
 
@@ -26,20 +25,24 @@ def with_halved_weights(model: Model) -> Model:
     uses = Uses(model)
     users = _users_of_weights(uses)
     halves = {}
-    for name, nodes in users.items():
+    for name in users:
         data = np.asarray(model.initializers[name].data)
-        is_table = any(node.operator in kinds.TABLES for node in nodes)
-        if survives_half(data) and (not is_table or _has_ordinary_rows(data)):
-            halves[name] = data.astype(FLOAT16)
+        if survives_half(data) and abs(data.mean()) <= _MAX_OFFSET * data.std():
+            halves[name] = data.astype(FLOAT16), has_tiny_channel(data)
 
     unfit = {node.name for name in users.keys() - halves.keys() for node in users[name]}
     exact = uses.wide_values(half=True)
     wide = uses.flow.node_names(exact) | uses.before(unfit, Need.RANGE)
+    # Elsewhere a tiny channel is a dead one. Here it may meet a huge operand, or be a whole row.
+    sensitive = uses.after(wide | unfit, Need.RANGE)
+    sensitive |= {node.name for node in uses.flow.nodes if node.operator in kinds.TABLES}
+
     initializers = dict(model.initializers)
-    for name, data in halves.items():
-        is_harmless = all(node.name not in wide and _forgives(node, uses) for node in users[name])
-        if is_harmless and name not in exact:
-            initializers[name] = replace(initializers[name], data=data)
+    for name, (half, is_partly_tiny) in halves.items():
+        names = {node.name for node in users[name]}
+        counts = names & wide or (is_partly_tiny and names & sensitive) or name in exact
+        if not counts and all(_forgives(node, uses) for node in users[name]):
+            initializers[name] = replace(initializers[name], data=half)
     return replace(model, initializers=initializers)
 
 
@@ -61,10 +64,6 @@ def _users_of_weights(uses: Uses) -> dict[str, list[Node]]:
         for name, nodes in users.items()
         if name in constants and name not in others and constants[name].data.dtype == FLOAT32
     }
-
-
-def _has_ordinary_rows(table: Array) -> bool:
-    return not has_tiny_channel(table) and abs(table.mean()) <= _MAX_OFFSET * table.std()
 
 
 def _forgives(node: Node, uses: Uses) -> bool:

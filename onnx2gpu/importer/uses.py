@@ -19,6 +19,7 @@ from onnx2gpu_runtime.plan import Array
 _INTEGER_TYPES = frozenset({2, 3, 4, 5, 6, 7, 12, 13, 21, 22})
 """As ONNX numbers them."""
 _SCALES = ("Mul", "Div")
+_SPREADS = frozenset({"ReduceMean", "ReduceL2", "ReduceSumSquare", "Sqrt", "Pow"})
 _EPSILON = 1e-5
 """The default of the normalisations."""
 
@@ -129,13 +130,19 @@ class Uses:
             if (np.abs(factor) > MAX_GAIN).any():
                 # Uneven factors may single out rows, which no product mixes.
                 yield value, Need.RANGE if factor.size == 1 else Need.RATIOS
-        if node.operator in ("Div", "Reciprocal") and inputs[-1] not in self._statistics:
+        if node.operator in ("Div", "Reciprocal") and not self._is_spread(inputs[-1]):
             yield inputs[-1], Need.RANGE
-        elif node.operator == "Pow" and inputs[0] not in self._statistics:
+        elif node.operator == "LpNormalization" and node.attributes.get("p") == 1:
+            yield inputs[0], Need.RANGE
+        elif node.operator == "Pow" and not self._is_spread(inputs[0]):
             if (exponent := self._constant(inputs[-1])) is not None and (exponent < 0).any():
                 yield inputs[0], Need.RANGE
         elif node.operator in kinds.CHANNEL_NORMALIZATIONS and epsilon < MAX_GAIN**-2:
             yield inputs[0], Need.RANGE
+
+    def _is_spread(self, value: str) -> bool:
+        """Whether it is a variance or a norm. Those are common, and the device checks them."""
+        return not _SPREADS.isdisjoint(self._statistics.get(value, ()))
 
     def _factors(self, node: Node) -> list[tuple[str, Array]]:
         """The inputs that a node multiplies by a constant, each with that."""
@@ -157,13 +164,15 @@ class Uses:
     def _tiny_channels_that_count(self) -> set[str]:
         """The values between weights with a tiny channel and a use at an unknown scale.
 
-        That is an output, or a factor that is not a plain constant. Other tiny channels are dead
-        ones, which trained networks have many of.
+        That is an output, a factor that is not a plain constant, or an input that the channel
+        weighs. Other tiny channels are dead ones, which trained networks have many of.
         """
         used = list(self.model.body.outputs)
         for node in self.flow.nodes:
             if node.operator in _SCALES and any(map(self._is_unknown_factor, node.inputs)):
                 used += node.inputs
+            elif node.operator in kinds.WEIGHTS and self._weighs_a_channel_of_an_input(node):
+                used += node.outputs
         is_last = self.absorbs(Need.RANGE)
         exposed = self.flow.upstream(used, is_last)
         tiny = {x for x in exposed if x in self.flow.producer and self._is_partly_tiny(x)}
@@ -171,6 +180,13 @@ class Uses:
 
     def _is_unknown_factor(self, value: str) -> bool:
         return value in self._given and self.roots.get(value) not in self.model.initializers
+
+    def _weighs_a_channel_of_an_input(self, node: Node) -> bool:
+        """Whether a product may do so with tiny weights. Dead filters of a Conv do not count."""
+        if not any(map(self._is_unknown_factor, node.inputs[:2])):
+            return False
+        weights = self._constant(node.inputs[1]) if node.operator == "Conv" else None
+        return weights is None or has_tiny_channel(np.abs(weights).max(0, initial=0))
 
     def _is_partly_tiny(self, value: str) -> bool:
         node = self.flow.producer[value]
