@@ -23,8 +23,8 @@ void raise_peak(inout uint peak, float x, bool used) {
     peak = max(peak, used ? finite_rank(x) : 0u);
 }
 
-// An instruction shorter, for what cannot overflow.
-void raise_peak(inout float peak, float x, bool used) { peak = max(peak, used ? abs(x) : 0.0); }
+// For what cannot overflow, a vector's sum is near enough, and GPUs add faster than they compare.
+void raise_peak(inout float peak, float x, bool used) { peak += used ? abs(x) : 0.0; }
 
 void report_overflow(uint peak) {
     if (peak >= finite_rank(HALF_LIMIT)) status[{{ words.OVERFLOW.value }}] = 1;

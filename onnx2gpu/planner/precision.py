@@ -54,7 +54,7 @@ def _tests(stage: Reduce, body: Sequence[Tensor]) -> Iterator[Tensor]:
     if terms and same_shape(terms[1].shape, stage.shape):
         mean = cast(terms[1], FLOAT32)
         yield mean * mean + SMALLEST_NORMAL**2 > limit
-    elif is_divisor:
+    elif is_divisor and epsilon * MAX_OFFSET**2 < SMALLEST_NORMAL**2:
         yield limit < SMALLEST_NORMAL**2
 
 
