@@ -17,7 +17,7 @@ test-all: lint test-driver .venv/has-slow-tests
 
 # These libraries bring PyTorch, which is several gigabytes.
 test-clients: test-driver .venv/has-client-tests
-	$(BIN)/pytest tests/provider/test_clients.py
+	$(BIN)/pytest tests/provider/test_clients.py tests/test_language_models.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

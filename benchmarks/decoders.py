@@ -113,7 +113,7 @@ def measure_whisper(row: Row, path: Path, batch: int, precision: Any, check: boo
 
     opened, prompt = time.perf_counter(), tokens(batch, 0, 4)
     with onnx2gpu.Session(path, precision=precision) as session:
-        width = session.get_inputs()[1].shape[-1]
+        width: Any = session.get_inputs()[1].shape[-1]
         encoded = decoders.halves("encoded", (batch, FRAMES, width)).astype(np.float32)
         decoder = MergedDecoder(session, session.upload("encoder_hidden_states", encoded))
         decoder.step(tokens(batch, 4, 5), *start(0))

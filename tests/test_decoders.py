@@ -7,7 +7,7 @@ import onnx2gpu
 from models import decoders
 from models.generation import Decoder, MergedDecoder
 from tests.decoding import Oracle, decode
-from tests.oracle import relative_error
+from tests.oracle import configurations, relative_error
 
 PROMPTS, STEPS = [[5, 900, 17], [3, 2, 1]], 3
 HALF_ERROR = 1e-2
@@ -22,11 +22,14 @@ def test_all_spellings_are_one_model(weights, tmp_path):
     assert max(relative_error(other, first) for other in others) < HALF_ERROR
 
 
+# The software driver takes about a second to compile each shader that uses matrices.
+@configurations("no-matrices", pytest.param("fp32", marks=pytest.mark.slow))
 @pytest.mark.parametrize("spelling", decoders.SPELLINGS)
-def test_a_spelling_decodes_like_onnx_runtime(spelling, tmp_path):
+def test_a_spelling_decodes_like_onnx_runtime(spelling, precision, tmp_path):
     path = decoders.write(tmp_path / "model.onnx", spelling=spelling)
     want = decode(Decoder(Oracle(path)), PROMPTS, STEPS)
-    got = decode(Decoder(onnx2gpu.Session(path)), PROMPTS, STEPS, forced=want.argmax(-1))
+    decoder = Decoder(onnx2gpu.Session(path, precision=precision))
+    got = decode(decoder, PROMPTS, STEPS, forced=want.argmax(-1))
     assert max(map(relative_error, got, want)) < HALF_ERROR
 
 

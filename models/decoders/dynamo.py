@@ -34,7 +34,7 @@ class Dynamo(SpelledOut):
         op, middle = self.op, [self.shape.head // 2]
         heads = (self._reshape(y, self._split) for y in self.project(x, layer))
         q, k, v = (op("Transpose", y, perm=[0, 2, 1, 3]) for y in heads)
-        q, k = (self.rotate(y, *self._waves, (middle, middle)) for y in (q, k))
+        q, k = (self.rotate(y, self._waves, (middle, middle)) for y in (q, k))
         k, v = self.append(layer, k, v, "past_{}")
         # The exporter knows that the mask is as long as the first layer's keys, and no more.
         keys, mask = self._total, self._mask

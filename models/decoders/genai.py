@@ -12,8 +12,14 @@ class Genai(Llama):
         lengths = op("Cast", op("Sub", op("ReduceSum", "attention_mask", [1]), [1]), to=int32)
         total = op("Cast", op("Gather", op("Shape", "attention_mask"), 1), to=int32)
         tables, stream = self.rotary_tables(), self.embed()
-        options = {"epsilon": EPSILON, "axis": -1, "stash_type": 1}
-        x = op("SimplifiedLayerNormalization", stream, self.gain(), **options)
+        x = op(
+            "SimplifiedLayerNormalization",
+            stream,
+            self.gain(),
+            epsilon=EPSILON,
+            axis=-1,
+            stash_type=1,
+        )
         for layer in range(shape.layers):
             past, present = self.caches(layer, "past", "all")
             packed = self.product(x, shape.width, self.projections(layer))

@@ -30,7 +30,7 @@ class Optimum(Traced, SpelledOut):
         q, k, v = (
             self.swap_heads(self.reshape(y, *rows, -1, head)) for y in self.project(x, layer)
         )
-        q, k = (self.rotate(y, *self._waves, self._middles(y)) for y in (q, k))
+        q, k = (self.rotate(y, self._waves, self._middles(y)) for y in (q, k))
         k, v = map(self._repeat, self.append(layer, k, v, "past"))
         turned = self.op("Transpose", k, perm=[0, 1, 3, 2])
         y = self.attend(q, turned, v, self.cut(self._mask, k), np.float16(head**-0.25))
@@ -45,7 +45,7 @@ class Optimum(Traced, SpelledOut):
         keys = self.unsqueeze(self.arange(0, total), 0, 1, 2)
         true = numpy_helper.from_array(np.ones(1, bool))
         causal = op("Cast", op("LessOrEqual", keys, self.unsqueeze(queries, 0, 1, 3)), to=BOOL)
-        causal = op("And", op("ConstantOfShape", np.int64([]), value=true), causal)
+        causal = op("And", op("ConstantOfShape", np.zeros(0, np.int64), value=true), causal)
 
         given = op("Cast", "attention_mask", to=BOOL)
         rows = self.unsqueeze(self.arange(0, batch), 1, 2, 3)

@@ -28,8 +28,8 @@ class SpelledOut(Llama):
         half = self.op("Transpose", self.op("MatMul", frequencies, positions), perm=[0, 2, 1])
         return self.op("Concat", half, half, axis=-1)
 
-    def rotate(self, x: str, cos: str, sin: str, middles: tuple[Any, Any]) -> str:
-        op = self.op
+    def rotate(self, x: str, waves: list[str], middles: tuple[Any, Any]) -> str:
+        op, (cos, sin) = self.op, waves
         low, high = (
             op("Slice", x, [0], middles[0], [3], [1]),
             op("Slice", x, middles[1], [END], [3], [1]),
