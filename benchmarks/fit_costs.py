@@ -24,7 +24,9 @@ import onnx2gpu
 from benchmarks.measuring import Array, processes
 from models import zoo_graphs
 from onnx2gpu.execution import tuning
+from onnx2gpu.planner.costs import decode as decode_costs
 from onnx2gpu.planner.costs import matmul as tile_costs
+from onnx2gpu.planner.costs import matvec as matvec_costs
 from onnx2gpu.planner.costs import patch as patch_costs
 from onnx2gpu.planner.costs import reduce as reduce_costs
 from onnx2gpu.planner.costs import window as window_costs
@@ -126,6 +128,8 @@ def fit(folder: Path, clock: float) -> None:
         (window_costs, "window", target.window, one_by_one(window_costs)),
         (reduce_costs, "reduce", target.reduce, one_by_one(reduce_costs)),
         *((tile_costs, f"matmul.{k}", rates, tabulated) for k, rates in target.matmul.items()),
+        (matvec_costs, "matvec", target.matvec, one_by_one(matvec_costs)),
+        (decode_costs, "decode", target.decode, one_by_one(decode_costs)),
         (patch_costs, "patch", target.patch, patched),
     ):
         own = {p: t for p, t in timings.items() if type(p) is module.Problem}

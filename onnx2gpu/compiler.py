@@ -1,14 +1,15 @@
 """From a graph to an executable, stage by stage. No stage needs a device."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import NamedTuple
 
 from onnx2gpu.codegen.executable import Executable
 from onnx2gpu.codegen.kernels import generate
 from onnx2gpu.codegen.link import Stage, link
+from onnx2gpu.graph.caches import Append
 from onnx2gpu.graph.formulas import FormulaTable
-from onnx2gpu.graph.rewrites.rewriter import rewrite
+from onnx2gpu.graph.rewrites.appends import append_in_place
+from onnx2gpu.graph.rewrites.subexpressions import merge_subexpressions
 from onnx2gpu.graph.tensor import Input, Tensor
 from onnx2gpu.planner.legalize import legalize
 from onnx2gpu.planner.options import Options
@@ -38,17 +39,21 @@ def compile_graph(
     The executable's sizes are added to `table`.
     """
     graph = list(outputs)
-    rewritten = rewrite(graph, partial(legalize, capabilities=options.capabilities))
+    merged = merge_subexpressions(graph)
+    roles = dict(zip(merged, outputs.values(), strict=True))
+    on_device = {x for x, role in roles.items() if role is Role.DEVICE_OUTPUT}
+    rewritten = legalize(append_in_place(merged, on_device), options)
     kernels = plan_kernels(dict(zip(rewritten, outputs.values(), strict=True)), options)
     dispatches = list(generate(kernels))
     order = schedule([code.uses for _, code in dispatches])
     stages: list[Stage] = [[dispatches[number] for number in stage] for stage in order]
 
-    bound = {use.storage for _, code in dispatches for use in code.uses}
-    operands = (item for x in kernels for y in (x, *x.producers) for item in y.operands.items())
+    appends = [kernel for kernel in kernels if isinstance(kernel.result, Append)]
+    caches = {kernel.storage: kernel.operands[kernel.result.inputs[0]] for kernel in appends}
+    bound = {*caches.values(), *(use.storage for _, code in dispatches for use in code.uses)}
+    operands = (operand for kernel in kernels for operand in kernel.bound_operands)
     inputs = {x: storage for x, storage in operands if isinstance(x, Input) and storage in bound}
-    results = {kernel.result: kernel.storage for kernel in kernels}
-    executable = link(
-        stages, list(inputs.values()), [results[x] for x in rewritten], options.capabilities, table
-    )
+    stored = {kernel.result: kernel.storage for kernel in kernels}
+    results = [stored[x] for x in rewritten]
+    executable = link(stages, list(inputs.values()), results, caches, options.capabilities, table)
     return Compilation(graph, rewritten, kernels, stages, list(inputs), executable)

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from onnx2gpu.conversion import ModelSource, check_precision, load_model, load_model_and_files
-from onnx2gpu.execution.feeds import check_names, checked
+from onnx2gpu.execution.feeds import check_names, checked, port_kinds
 from onnx2gpu.execution.results import Request, Targets, on_the_device, owned, request
 from onnx2gpu.execution.streaming import in_order, snapshot
 from onnx2gpu.execution.values import Value
@@ -85,6 +85,7 @@ class Session:
             self._model = self._load(model)
             import onnx2gpu.execution.executor  # noqa: F401  The compiler loads meanwhile too.
         self._ports = {port.name: port for port in self._model.inputs + self._model.overridable}
+        self._port_kinds = port_kinds(self._ports.values())
         self._input_names = {port.name for port in self._model.inputs}
         self._closed = False
         self._open(device, precision, tune)
@@ -134,7 +135,8 @@ class Session:
         results = []
         for name, value in zip(asked.names, values, strict=True):
             if name in asked.on_device:
-                results.append(on_the_device(executor, value))
+                is_there = type(value) is DeviceArray
+                results.append(value if is_there else on_the_device(executor, value))
             elif targets and name in targets.arrays:
                 results.append(targets.filled(executor, name, value))
             elif name in asked.four_bit:
@@ -281,6 +283,13 @@ class Session:
             check_names(self._model, given)
             overridden = frozenset(given) - self._input_names
             feed = dict.fromkeys(self._input_names)
+        shape, dtype, kind, kinds = None, None, None, self._port_kinds
         for name, value in given.items():
-            feed[name] = checked(ports[name], value)
+            if type(value) is not DeviceArray:
+                value = checked(ports[name], value)
+            # A decoder's caches are all alike, and there are too many to check each.
+            elif value.shape != shape or value.dtype is not dtype or kinds[name] != kind:
+                checked(ports[name], value)
+                shape, dtype, kind = value.shape, value.dtype, kinds[name]
+            feed[name] = value
         return feed, overridden

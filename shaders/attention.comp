@@ -160,10 +160,34 @@ void join_key_warps(int item, int first_query, int row, int vector) {
     store(item, first_query + row, vector, totals, words);
 }
 
+{% if has_limit %}
+shared int farthest;
+
+// How many blocks hold keys that some query of the workgroup sees.
+int visible_blocks(int item, int corner) {
+    if (THREAD == 0) farthest = 1;
+    barrier();
+    for (int start = 0; start < ROWS; start += THREADS) {
+        int query = min(corner + min(start + THREAD, ROWS - 1), QUERIES - 1);
+        atomicMax(farthest, limit(item, query)[0]);
+    }
+    barrier();
+    return min(quotient(farthest - 1, FRAGMENT.z) + 1, BLOCKS);
+}
+
+{% endif %}
 void run() {
     int tiles = (QUERIES + ROWS - 1) / ROWS;
+{% if has_limit %}
+    // Under a causal mask the last queries take longest, so they start first.
+    int item = remainder(GROUP, {{ size(items) }});
+    int corner = (tiles - 1 - quotient(GROUP, {{ size(items) }})) * ROWS;
+    int blocks = visible_blocks(item, corner);
+{% else %}
     int item = quotient(GROUP, tiles);
     int corner = remainder(GROUP, tiles) * ROWS;
+    int blocks = BLOCKS;
+{% endif %}
     int own_row = int(gl_SubgroupID) * WARP_ROWS;
     int first_query = corner + remainder(own_row, ROWS);
 
@@ -180,7 +204,7 @@ void run() {
         }
     }
     // All warps loop equally often, since lavapipe's subgroup barriers wait for the workgroup.
-    [[dont_unroll]] for (int start = 0; start < BLOCKS; start += KEY_WARPS) {
+    [[dont_unroll]] for (int start = 0; start < blocks; start += KEY_WARPS) {
         attend_to(item, start + quotient(own_row, ROWS), first_query, own_row);
     }
 

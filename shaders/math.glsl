@@ -19,6 +19,18 @@ bool op_isinf(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) == 0x7F800000
 // Just x, as every grid is flat. But the compiler cannot tell, so it folds nothing that uses it.
 float op_hidden(float x) { return uintBitsToFloat(floatBitsToUint(x) | gl_WorkGroupID.z); }
 
+// A code of a quantised word. Converting an integer runs at a fraction of the speed of adding, so
+// the code becomes mantissa bits under the exponent at which its lowest is worth 1.
+float op_code(uint word, int number, int bits) {
+    const int MANTISSA_BITS = 23, EXPONENT_BIAS = 127, HALF_WORD = 16;
+    uint half_word = number * bits < HALF_WORD ? word : word >> HALF_WORD;
+    int shift = remainder(number * bits, HALF_WORD);
+    uint offset = uint(EXPONENT_BIAS + MANTISSA_BITS - shift) << MANTISSA_BITS;
+    uint mantissa = half_word & (((1u << bits) - 1u) << shift);
+    precise float code = uintBitsToFloat(offset | mantissa) - uintBitsToFloat(offset);
+    return code;
+}
+
 float with_sign_of(float magnitude, float x) {
     return uintBitsToFloat(floatBitsToUint(magnitude) | (floatBitsToUint(x) & 0x80000000u));
 }

@@ -65,6 +65,15 @@ layout(push_constant) uniform Constants {
 };
 {% endif %}
 
+{% if live %}
+// Sizes that change at every call. Their push constants say where they are.
+layout(binding = {{ sizes.first_binding }})
+restrict {{ "readonly" if capabilities.access_qualifiers else "" }} buffer Sizes { int sizes[]; };
+{% for name in live %}
+int live_{{ name }};
+{% endfor %}
+
+{% endif %}
 {% include "bits.glsl" %}
 {% include "math.glsl" %}
 {% if "int64_t" in types or "uint64_t" in types %}
@@ -79,6 +88,9 @@ layout(push_constant) uniform Constants {
 
 {{ body }}
 void main() {
+{% for name in live %}
+    live_{{ name }} = sizes[{{ name }}];
+{% endfor %}
 {% if groups %}
     if (GROUP >= {{ groups }}) return;
 {% endif %}

@@ -53,6 +53,11 @@ float op_expect_finite(float x) {
     return x;
 }
 
+bool op_expect_unpadded(bool is_unpadded) {
+    if (!is_unpadded) status[{{ words.PADDED.value }}] = 1;
+    return is_unpadded;
+}
+
 void report_values() {
 {% for peak in peaks if peak.overflow %}
     report_overflow({{ peak.name }});

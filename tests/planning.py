@@ -63,9 +63,9 @@ def model_of(*results, **options):
     return example.model
 
 
-def kernels_of(*results, device="large-fp16"):
+def kernels_of(*results, device="large-fp16", **options):
     """The kernel specifications for some nodes of `tests.oracle`."""
-    return compiled(model_of(*results), DEVICES[device])[0].kernels
+    return compiled(model_of(*results, **options), DEVICES[device])[0].kernels
 
 
 def pick_tiles(monkeypatch, pick):

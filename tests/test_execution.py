@@ -239,3 +239,15 @@ def test_many_lengths_that_both_the_host_and_a_kernel_read(count):
         }}""")
     draws = np.random.default_rng(0).integers(1, 5, (2, count))
     compare(model, *({"x": floats(lengths.sum()), "lengths": lengths} for lengths in draws))
+
+
+def test_a_dump_has_every_stage_and_keeps_names_as_text(tmp_path):
+    model = parse("g (float[n, 8] x) => (float[n, 8] y) { y = MatMul (x, w) }", w=floats(8, 8))
+    model.graph.node[0].name = "../a\nb"
+    onnx2gpu.Session(model).dump({"x": floats(5, 8)}, tmp_path)
+    files = {path.name: path.read_text() for path in tmp_path.rglob("*") if path.is_file()}
+    assert sorted(files) == [
+        *("0-matmul.comp", "1-graph.txt", "2-rewritten.txt", "3-kernels.txt", "4-schedule.txt")
+    ]
+    assert "= MatMul(%2, %3): float32[~5, 8]  # '../a\\nb'" in files["1-graph.txt"]
+    assert files["3-kernels.txt"].startswith("kernel 0: matmul, for nodes '../a\\nb'\n")

@@ -108,3 +108,10 @@ def test_a_crowd_of_live_buffers_does_not_overlap():
     products = [node("MatMul", x, normal(8, 8)) for _ in range(2 * MAX_CROWD)]
     plan, _ = plan_of(node("Concat", *products, axis=0), node("Concat", *products, axis=1))
     assert max(map(len, live_buffers(plan))) > MAX_CROWD
+
+
+def test_what_a_model_repeats_is_computed_once():
+    x, weights = normal(40, 64), const(normal(64, 64))
+    twice = [node("Softmax", node("Tanh", x)) for _ in range(2)]
+    plan, _ = plan_of(node("MatMul", node("Add", *twice), weights))
+    assert [dispatch.kernel for dispatch in plan.dispatches] == ["reduce", "matmul"]

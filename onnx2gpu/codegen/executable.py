@@ -1,5 +1,6 @@
 """A compiled graph, as plain data that serves every shape which its guards admit."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,16 @@ class Executable:
     output_shapes: tuple[tuple[int, ...], ...]
     iterations: dict[int, int]
     operations: dict[int, int]
+    appended: tuple[int, ...]
+    live: tuple[int, ...]
+    """If there are any, their values are the plan's last input. No extent depends on them."""
+
+    @property
+    def recorded(self) -> list[int]:
+        """The places that `extents` reads."""
+        nested = itertools.chain(*self.constants, *self.output_shapes)
+        sparse = *self.iterations.values(), *self.operations.values()
+        return sorted({*self.nbytes, *self.groups, *nested, *sparse, *self.appended})
 
     def extents(self, values: Sequence[Any]) -> Extents:
         value = values.__getitem__
@@ -36,6 +47,7 @@ class Executable:
             [tuple(map(value, places)) for places in self.output_shapes],
             {dispatch: values[place] for dispatch, place in self.iterations.items()},
             {dispatch: values[place] for dispatch, place in self.operations.items()},
+            list(map(value, self.appended)),
         )
 
     def _grid(self, count: int) -> tuple[int, int]:

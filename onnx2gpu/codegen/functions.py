@@ -178,7 +178,7 @@ class Function:
                 operand = value.arguments[-1].dtype
                 if value.function == "cast" and type_name == self.source.type(operand) == "float":
                     return arguments[0]
-                if value.function == "expect_finite":
+                if value.function.startswith("expect_"):
                     self.source.enable_reports()
                 text = self.source.call(value.function, value.dtype, operand, arguments)
             case Select():

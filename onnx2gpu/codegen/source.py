@@ -13,7 +13,7 @@ from onnx2gpu.codegen.scalar_text import ON_WORD_PAIRS, call, is_long, literal, 
 from onnx2gpu.graph.dtypes import FLOAT16, INT32, DType, is_float
 from onnx2gpu.graph.formulas import float_bits
 from onnx2gpu.graph.host import pinned
-from onnx2gpu.graph.sizes import Call, Expr, Size, ceil_div, terms_of
+from onnx2gpu.graph.sizes import Call, Expr, Size, ceil_div, is_live, terms_of
 from onnx2gpu.limits import MAX_ELEMENTS
 from onnx2gpu.planner.schedule import Use
 from onnx2gpu.planner.storage import Storage
@@ -23,6 +23,11 @@ from onnx2gpu_runtime.errors import UnsupportedError
 from onnx2gpu_runtime.plan import MAX_CONSTANTS, Role, Shader, Status
 
 _MAX_PUSHED_NUMBERS = 12
+_MIN_BINDINGS_FOR_SIZES = 32
+"""With fewer there may be none to spare, and live sizes are pushed like the others."""
+
+SIZES = Storage(Role.INPUT, INT32, ())
+"""A plan's live sizes. They change while its commands stay as they were recorded."""
 
 
 class _CompiledTemplates(jinja2.BytecodeCache):
@@ -57,6 +62,7 @@ class Code(NamedTuple):
     """In the order of its bindings."""
     groups: Size
     constants: Sequence[Size]
+    """If it uses `SIZES`, each live one is pushed as its place there."""
     operations: Size
     """Multiplications and additions of products and windows."""
     iterations: Size | None
@@ -103,6 +109,7 @@ class Source:
         self.constants: dict[Size, str] = {}
         self.functions: list[str] = []
         self._types: set[str] = set()
+        self._live: dict[str, None] = {}
         self._peaks: list[Peak] = []
 
     @property
@@ -189,7 +196,12 @@ class Source:
         return literal(number, dtype)
 
     def _pushed(self, size: Size) -> str:
-        return self.constants.setdefault(size, f"constant{len(self.constants)}")
+        name = self.constants.setdefault(size, f"constant{len(self.constants)}")
+        if not is_live(size) or self.capabilities.max_bindings < _MIN_BINDINGS_FOR_SIZES:
+            return name
+        self.access(SIZES).loads.add(1)
+        self._live[name] = None
+        return f"live_{name}"
 
     def render(
         self,
@@ -232,8 +244,8 @@ class Source:
                 qualified=capabilities.access_qualifiers,
                 size=self.size,
             )
-            for access in self.accesses.values()
-            if not access.shared
+            for access in list(self.accesses.values())
+            if not access.shared and access.storage is not SIZES
         )
         if repeats:
             self.constants[0] = "iteration"
@@ -243,6 +255,8 @@ class Source:
             parameters,
             types=self._types,
             constants=self.constants.values(),
+            live=self._live,
+            sizes=self.accesses.get(SIZES),
             status=self._status,
             words=Status,
             peaks=self._peaks,

@@ -7,13 +7,14 @@ from typing import TypeAlias
 from onnx2gpu.execution.splitting import last_uses
 from onnx2gpu.importer.constants import initializer_tensor
 from onnx2gpu.model import Body, Model, Node
+from onnx2gpu_runtime.plan import Status
 
 TO_HOST = Body(("\0in",), ("\0out",), (Node("constant", "Identity", 1, ("\0in",), ("\0out",)),))
 """Computes a constant that was left to the device, and reads it back."""
 
-Site: TypeAlias = tuple[Body, int, frozenset[str], frozenset[str], bool]
+Site: TypeAlias = tuple[Body, int, frozenset[str], frozenset[str], frozenset[Status]]
 """Where a segment starts: a body, the first node, the overridden initializers, what was just read
-back for it, and whether to assume `finite_inputs`."""
+back for it, and the assumptions of `graph.speculation` to do without."""
 
 
 class Bodies:

@@ -1,6 +1,6 @@
 """Checking what a caller feeds to a model, and casting it where that keeps its meaning."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,17 @@ def check_names(model: Model, feed: Mapping[str, Any]) -> None:
     problems += [f"missing input {name!r}" for name in required if name not in feed]
     if problems:
         raise InputError(f"{', '.join(problems)}: the model's inputs are {names}")
+
+
+def port_kinds(ports: Iterable[Port]) -> dict[str, int]:
+    """By name, a number that is equal for ports which take the same values."""
+    numbers: dict[object, int] = {}
+
+    def kind(port: Port) -> int:
+        fixed = port.shape and tuple(n if isinstance(n, int) else None for n in port.shape)
+        return numbers.setdefault((port.dtype, fixed, port.containers), len(numbers))
+
+    return {port.name: kind(port) for port in ports}
 
 
 def checked(port: Port, value: Any) -> Any:

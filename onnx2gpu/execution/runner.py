@@ -15,6 +15,7 @@ from onnx2gpu.execution.segment_cache import SegmentCache
 from onnx2gpu.execution.signature import on_host
 from onnx2gpu.execution.values import Data, Value
 from onnx2gpu.execution.variant import Variant
+from onnx2gpu.graph.speculation import FINITE, UNPADDED
 from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Tensor
 from onnx2gpu.importer.tracer import CALL_COUNTER, bind_outputs, blaming, keywords, operator_of
 from onnx2gpu.limits import MAX_ELEMENTS, check_limit
@@ -27,7 +28,9 @@ from onnx2gpu_runtime.running.workspace import Workspace
 Launcher: TypeAlias = Callable[[Workspace, Variant, Extents, Sequence[Data]], Sequence[Data]]
 """Runs a segment's program on its inputs, for a call that wants more than new outputs."""
 
-_NOTHING: frozenset[str] = frozenset()
+_NOTHING: frozenset[Any] = frozenset()
+_FINITE = frozenset([FINITE])
+_CALLS_AFTER_PADDING = 64
 _NO_CALLS = np.zeros(2, np.uint32)
 _NEWEST_OPSET = 1 << 30
 
@@ -40,38 +43,39 @@ class Runner:
         self.overridden = _NOTHING
         """The initializers that this call feeds."""
         self.launcher: Launcher | None = None
+        self._padded_calls = 0
         self._around: Mapping[str, Value] = {}
         """The values of the body that the current control operator is in."""
 
     def run_nodes(self, body: Body, values: dict[str, Value]) -> list[Value]:
         """`values` holds the body's inputs and what it uses from outside. It is written to."""
         segments, count = self._segments, len(body.nodes)
-        start, read_back, finite, tries = 0, _NOTHING, True, 0
+        start, read_back, broken, tries = 0, _NOTHING, self._doubted(), 0
         values[CALL_COUNTER] = _NO_CALLS
         while start < count:
-            site = body, start, self.overridden, read_back, finite
-            variant, (extents, numbers), arguments = segments.prepare(site, values, self.workspace)
+            site = body, start, self.overridden, read_back, broken
+            prepared = variant, numbers, arguments = segments.prepare(site, values, self.workspace)
             segment = variant.segment
             outputs: Sequence[Data] = ()
             if program := variant.program:
                 if variant.counter_place is not None:
                     call = next(segments.calls), secrets.randbits(32)
                     arguments[variant.counter_place] = np.array(call, np.uint32)
-                inputs = [arguments[index] for index in segment.input_places]
+                extents, inputs = numbers.extents, variant.inputs(arguments, numbers)
                 try:
                     if self.launcher:
                         outputs = self.launcher(self.workspace, variant, extents, inputs)
                     else:
                         outputs = self.workspace.run(program, extents, inputs)
                 except Reported as reported:
-                    if self._repair(variant, reported, tries):
+                    if assumption := self._react(variant, reported, tries):
+                        broken |= {assumption}
+                    else:
                         tries += 1
-                    else:  # For this run alone, so that one NaN does not slow the calls after it.
-                        finite = False
                     continue
-            for name, source in segment.results:
-                values[name] = source(arguments, outputs, numbers)
-            start, read_back, finite, tries = segment.end, segment.read_back, True, 0
+            variant.add_results(values, prepared, outputs)
+            # NaN counts for this run alone, so that one does not slow the calls after it.
+            start, read_back, broken, tries = segment.end, segment.read_back, broken - _FINITE, 0
             if segment.hands_over:
                 values.update(self._run_on_host(body.nodes[start], values))
                 start, read_back = start + 1, _NOTHING
@@ -136,11 +140,21 @@ class Runner:
             if last_uses.get(name, -1) < start:
                 del values[name]
 
-    def _repair(self, variant: Variant, reported: Reported, tries: int) -> bool:
-        """Return False if the next try needs no repair, but must not assume finite inputs.
+    def _doubted(self) -> frozenset[Status]:
+        """A batch that had padding will have it for many more tokens."""
+        if not self._padded_calls:
+            return _NOTHING
+        self._padded_calls -= 1
+        return frozenset([UNPADDED])
+
+    def _react(self, variant: Variant, reported: Reported, tries: int) -> Status | None:
+        """Return the assumption that the next try must do without, or else repair the plan.
 
         The first report decides, as later ones may follow from it.
         """
+        if any(words[UNPADDED] for words in reported.reports.values()):
+            self._padded_calls = _CALLS_AFTER_PADDING
+            return UNPADDED
         dispatches, reports = variant.plan.dispatches, sorted(reported.reports.items())
         failures = [Failure(dispatches[number].nodes, words) for number, words in reports]
         nodes, words = failures[0]
@@ -150,9 +164,9 @@ class Runner:
             ) from None
         if failures[0].needs_float32:
             self._segments.repair(variant, failures, tries)
-            return True
-        if words[Status.NOT_FINITE]:
-            return False
+            return None
+        if words[FINITE]:
+            return FINITE
         raise IndexOutOfRange(words[Status.INDEX], words[Status.LIMIT], tuple(nodes)) from None
 
     def _run_on_host(self, node: Node, values: Mapping[str, Value]) -> dict[str, Value]:

@@ -10,13 +10,14 @@ import numpy as np
 from onnx2gpu.codegen.executable import Executable
 from onnx2gpu.execution.fixed import Description, rebuild
 from onnx2gpu.execution.signature import Signature
-from onnx2gpu.execution.values import Data, Value
+from onnx2gpu.execution.values import Value
 from onnx2gpu.graph.dtypes import DType
 from onnx2gpu.graph.formulas import Formulas
 from onnx2gpu.graph.tensor import Tensor
 
-Source: TypeAlias = Callable[[Sequence[Value], Sequence[Data], Sequence[Any]], Value]
-"""Makes a result from the arguments, the plan's outputs and the results of the formulas."""
+HostResult: TypeAlias = Callable[[Sequence[Value], Sequence[Any]], Value]
+"""Makes a result from the arguments and the results of the formulas."""
+Source: TypeAlias = "Output | HostResult"
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,9 @@ class Segment:
 
 @dataclass(frozen=True)
 class Output:
-    number: int
+    """A result that the plan makes."""
 
-    def __call__(self, arguments: Any, outputs: Sequence[Data], numbers: Any) -> Value:
-        return outputs[self.number]
+    number: int
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Argument:
     place: int | None
     """None for an empty optional."""
 
-    def __call__(self, arguments: Sequence[Value], outputs: Any, numbers: Any) -> Value:
+    def __call__(self, arguments: Sequence[Value], numbers: Any) -> Value:
         return None if self.place is None else arguments[self.place]
 
 
@@ -67,7 +67,7 @@ class Fixed:
     def tensor(self) -> Tensor:
         return rebuild(self.description)
 
-    def __call__(self, arguments: Any, outputs: Any, numbers: Any) -> Value:
+    def __call__(self, arguments: Any, numbers: Any) -> Value:
         return self.tensor
 
 
@@ -80,6 +80,6 @@ class Evaluated:
     """Both are places among the results of the formulas."""
     dtype: DType
 
-    def __call__(self, arguments: Any, outputs: Any, numbers: Sequence[Any]) -> Value:
+    def __call__(self, arguments: Any, numbers: Sequence[Any]) -> Value:
         elements = np.array([numbers[place] for place in self.elements], self.dtype)
         return elements.reshape([numbers[place] for place in self.shape])

@@ -30,7 +30,7 @@ class SegmentCache:
         self.planned = 0
         """How many plans it has loaded, with those that it has dropped since."""
         self._variants: dict[Site, tuple[Variant, ...]] = defaultdict(tuple)
-        """The newest first."""
+        """A decoder's steps first, since they have the least time to spare, and else the newest."""
         self._lock = threading.RLock()
 
     def kept(self) -> list[Variant]:
@@ -45,7 +45,8 @@ class SegmentCache:
             if self._variants[site] is not tried:  # Another call was first.
                 return self.prepare(site, values, workspace)
             variant = self.compiler.variant(site, values, tried, workspace)
-            self._variants[site] = variant, *tried[: MAX_VARIANTS - 1]
+            kept = variant, *tried[: MAX_VARIANTS - 1]
+            self._variants[site] = tuple(sorted(kept, key=lambda x: not x.grows))
             self.planned += 1
         prepared = variant.prepare(values)
         assert prepared, "a plan must pass its own guards"

@@ -17,7 +17,7 @@ from onnx2gpu.execution.store import SegmentStore
 from onnx2gpu.execution.tuning import Candidate, Tuned, Tuner
 from onnx2gpu.execution.values import Value
 from onnx2gpu.execution.variant import Variant
-from onnx2gpu.graph.convolution import finite_inputs
+from onnx2gpu.graph import speculation
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.weights import NeedsFloat32, nodes_with_unfit_weights
 from onnx2gpu_runtime.devices.device import Device
@@ -65,7 +65,9 @@ class SegmentCompiler:
         else:
             reason = _reason(site, values, others, len(self.repairs.repaired))
             logger.info("Compiling for %s", reason)
-            variant = self._compile(site, values, others, workspace)
+            context = contextvars.copy_context()
+            context.run(speculation.broken.set, site[-1])
+            variant = context.run(self._compile, site, values, others, workspace)
             self._store.save(site, options, variant.segment)
             count, seconds = len(variant.plan.dispatches), time.perf_counter() - started
             logger.info("Compiled %d dispatches in %.2f s, for %s", count, seconds, reason)
@@ -78,13 +80,11 @@ class SegmentCompiler:
         return not tuner or all(tuner.winner(key) == tile for key, tile in segment.tuned.items())
 
     def _trace(self, site: Site, values: Mapping[str, Value], others: Sequence[Variant]) -> Trace:
-        (body, start, *_, finite), bodies = site, self._bodies
+        (body, start, *_), bodies = site, self._bodies
         # What the newest one pinned saves this trace from finding out again.
         pinned = others[0].signature.pinned if others else frozenset()
-        context = contextvars.copy_context()
-        context.run(finite_inputs.set, finite)
         last_uses, constant, habits = bodies.last_uses(body), bodies.constant, self._habits
-        trace = context.run(trace_segment, body, start, last_uses, values, constant, habits, pinned)
+        trace = trace_segment(body, start, last_uses, values, constant, habits, pinned)
         guard_volume = bodies.is_main(body) or len(others) < MAX_SIZED_VARIANTS
         trace.arguments.seal(guard_volume, is_first=start == 0)
         return trace
@@ -108,10 +108,11 @@ class SegmentCompiler:
             segment, compilation = compiled(tuned)
             prepared = Variant(segment).prepare(values)
             assert prepared
-            variant, (extents, _), arguments = prepared
-            inputs = [arguments[place] for place in segment.input_places]
+            variant, numbers, arguments = prepared
             choices = [spec.choice for stage in compilation.stages for spec, _ in stage]
-            return Candidate(variant.plan, extents, inputs, choices)
+            return Candidate(
+                variant.plan, numbers.extents, variant.inputs(arguments, numbers), choices
+            )
 
         while True:
             try:
@@ -135,9 +136,11 @@ class SegmentCompiler:
 def _reason(
     site: Site, values: Mapping[str, Value], others: Sequence[Variant], repaired: int
 ) -> str:
-    body, start, *_, finite = site
-    if not finite:
+    body, start, *_, broken = site
+    if speculation.FINITE in broken:
         cause = "NaN or infinity in the data"
+    elif speculation.UNPADDED in broken and not others:
+        cause = "sequences with padding"
     elif others:
         cause = "sizes or values that no plan serves"
     else:

@@ -28,6 +28,7 @@ _RECORDS: dict[str, Any] = {
         *(segment.Segment, segment.Output, segment.Argument, segment.Fixed, segment.Evaluated),
         *(formulas.Formulas, formulas.Definition, formulas.Guard, ScalarFunction),
         *(plan.Plan, plan.Buffer, plan.Weight, plan.Dispatch, plan.Binding, plan.Shader),
+        plan.Caches,
         *(Executable, Arena, Signature, Step, Recipe, Packing, Layout, SlicedLayout),
     )
 }

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from onnx2gpu_runtime.memory.arrays import DeviceArray
 from onnx2gpu_runtime.plan import Array
 
 ARRAYS = np.ndarray, DeviceArray
+_ARRAY_TYPES = frozenset(ARRAYS)
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,11 @@ class Signature:
 
     def symbols(self, arguments: Sequence[Value]) -> list[Any] | None:
         """The values of the symbols, or None if the arguments are of another form."""
+        if not self.pinned and _ARRAY_TYPES.issuperset(map(type, arguments)):
+            # The same as below, without a step in Python for each of a decoder's many caches.
+            shapes = list(map(_shape, arguments))
+            forms = tuple(zip(map(_dtype, arguments), map(len, shapes), strict=True))
+            return list(chain.from_iterable(shapes)) if forms == self.forms else None
         symbols: list[Any] = []
         for name, form, value in zip(self.names, self.forms, arguments, strict=True):
             if form_of(value, name in self.pinned) != form:

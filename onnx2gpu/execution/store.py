@@ -4,10 +4,11 @@ A key covers all that a segment depends on, so a stale or foreign entry is never
 has an index, which holds the guards of its segments.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property
 from importlib.resources import files
 from importlib.resources.abc import Traversable
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -67,9 +68,15 @@ class SegmentStore:
         return self._codec.decode(data) if data else ()
 
     def _key(self, site: Site, options: Options) -> str:
-        body, start, overridden, read_back, finite = site
-        sets = overridden, read_back, self._bodies.on_host(body), options.wide
-        where = self._body_key(body), self._bodies.is_main(body), start, finite, *map(sorted, sets)
+        body, start, overridden, read_back, broken = site
+        sets: Iterable[Iterable[Any]] = (
+            broken,
+            overridden,
+            read_back,
+            self._bodies.on_host(body),
+            options.wide,
+        )
+        where = self._body_key(body), self._bodies.is_main(body), start, *map(sorted, sets)
         how = options.capabilities, options.half, self._tune
         return digest(source_digest(), self._model_key, where, how)
 

@@ -3,7 +3,7 @@
 from onnx2gpu.graph.dtypes import BOOL
 from onnx2gpu.graph.movement import move_axis, reshape, squeeze, unsqueeze
 from onnx2gpu.graph.reduction import reduce
-from onnx2gpu.graph.sizes import Shape, ceil_div, hint, product, same
+from onnx2gpu.graph.sizes import Shape, ceil_div, hint, product
 from onnx2gpu.graph.tensor import Tensor, broadcast_shape, full
 from onnx2gpu_runtime.errors import ModelError
 
@@ -17,11 +17,15 @@ class Packed(Tensor):
     The planner decides whether that is worth storing it in such a layout first.
     """
 
-    def __init__(self, x: Tensor, axis: int, rereads: int, for_tiles: bool = True) -> None:
+    def __init__(
+        self, x: Tensor, axis: int, rereads: int, for_tiles: bool = True, block: int | None = None
+    ) -> None:
         super().__init__(x.shape, x.dtype, x)
         self.axis, self.rereads = axis % x.rank, rereads
         self.for_tiles = for_tiles
-        """False for a window, which can order its threads to suit any layout."""
+        """False if its reader can order its threads to suit any layout."""
+        self.block = block
+        """If set, a constant keeps its type, and lies in blocks this long along the axis."""
 
 
 class MatMul(Tensor):
@@ -32,6 +36,18 @@ class MatMul(Tensor):
         super().__init__((*batch, a.shape[-2], b.shape[-2]), a.dtype, a, b)
         self.period = period
         """So many slices of K in a row are neighbouring taps, whose positions differ little."""
+
+
+class MatVec(Tensor):
+    """A `MatMul` of two matrices, the first of which has too few rows for tiles."""
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        super().__init__((a.shape[0], b.shape[0]), a.dtype, a, b)
+
+
+def sum_of_products(a: Tensor, b: Tensor) -> Tensor:
+    """A `MatMul` as a reduction."""
+    return squeeze(reduce("add", unsqueeze(a, -2) * unsqueeze(b, -3), [-1]), -1)
 
 
 def rereads(other_rows: Shape) -> int:
@@ -45,9 +61,6 @@ def contract(a: Tensor, b: Tensor, period: int = 1) -> Tensor:
     product_ = MatMul(a, b, period)
     if a.is_empty or b.is_empty:
         return full(product_.shape, 0, a.dtype)
-    # One row would waste a tile, and tiles hold no 64-bit values.
-    if same(a.shape[-2], 1) or a.dtype.itemsize == 8:
-        return squeeze(reduce("add", unsqueeze(a, -2) * unsqueeze(b, -3), [-1]), -1)
     return product_
 
 
@@ -57,10 +70,17 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         raise ModelError(f"cannot multiply the shapes {list(a.shape)} and {list(b.shape)}")
     if b.rank == 1:
         return squeeze(matmul(a, unsqueeze(b, -1)), -1)
-    if b.rank == 2 and a.rank != 2:
-        rows = reshape(a, [product(a.shape[:-1]), a.shape[-1]])
-        return reshape(matmul(rows, b), [*a.shape[:-1], b.shape[-1]])
-    if a.rank == 1:
+    if a.rank == 1 and b.rank > 2:
         return squeeze(matmul(unsqueeze(a, 0), b), -2)
-    left = Packed(a, -1, rereads(b.shape[-1:]))
-    return contract(left, Packed(move_axis(b, -1, -2), -1, rereads(a.shape[-2:-1])))
+    return linear(a, move_axis(b, -1, -2))
+
+
+def linear(x: Tensor, weights: Tensor) -> Tensor:
+    """Multiply [..., K] by the transpose of [..., N, K]."""
+    if not x.rank or x.shape[-1] != weights.shape[-1]:
+        raise ModelError(f"cannot multiply {list(x.shape)} by weights of {list(weights.shape)}")
+    if weights.rank == 2 and x.rank != 2:
+        rows = reshape(x, [product(x.shape[:-1]), x.shape[-1]])
+        return reshape(linear(rows, weights), [*x.shape[:-1], weights.shape[0]])
+    left = Packed(x, -1, rereads(weights.shape[-2:-1]))
+    return contract(left, Packed(weights, -1, rereads(x.shape[-2:-1])))

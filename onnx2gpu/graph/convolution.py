@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 
 from onnx2gpu.graph.contraction import Packed, contract, rereads
@@ -22,6 +21,7 @@ from onnx2gpu.graph.movement import (
 )
 from onnx2gpu.graph.reduction import Combiner, identity, reduce
 from onnx2gpu.graph.sizes import Shape, Size, ceil_div, product
+from onnx2gpu.graph.speculation import FINITE, may_assume
 from onnx2gpu.graph.tensor import Constant, Tensor, apply, dimensions, full
 from onnx2gpu_runtime.errors import ModelError
 
@@ -34,10 +34,6 @@ MIN_GROUP_WIDTH = 16
 MAX_WINDOW_WIDTH = 16
 """The window kernel keeps a row of weights in registers."""
 MAX_WINDOW_TAPS = 1024
-
-finite_inputs: ContextVar[bool] = ContextVar("finite_inputs", default=True)
-"""Whether weights may be filled up with zeros, which would spread NaN and infinity to results
-that they do not belong to. Such results are watched, so that the call can be done again without."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +124,7 @@ def convolve(x: Tensor, weights: Tensor, geometry: Geometry, groups: int) -> Ten
 
 
 def _may_add_zeros(x: Tensor) -> bool:
-    return is_integer(x.dtype) or (x.dtype != FLOAT64 and finite_inputs.get())
+    return is_integer(x.dtype) or (x.dtype != FLOAT64 and may_assume(FINITE))
 
 
 def _watched(x: Tensor) -> Tensor:

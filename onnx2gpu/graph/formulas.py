@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnx2gpu.graph.sizes import Atom, Call, Scope, Size, Symbol, group, terms_of
+from onnx2gpu.graph.sizes import Atom, Call, Scope, Size, Symbol, doubled_until, group, terms_of
 
 Polynomial: TypeAlias = tuple[tuple[int, ...], ...]
 """A sum of terms, each a coefficient and then the numbers of the variables that multiply it."""
@@ -30,7 +30,7 @@ def double_bits(number: float) -> int:
     return int(np.float64(number).view(np.int64))
 
 
-FUNCTIONS = {f.__name__: f for f in (*_INLINE, min, max, float_bits, double_bits)}
+FUNCTIONS = {f.__name__: f for f in (*_INLINE, min, max, doubled_until, float_bits, double_bits)}
 """What formulas may call, besides a `size_arithmetic.ScalarFunction`."""
 
 

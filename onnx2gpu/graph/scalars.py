@@ -75,6 +75,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": np.where,
     "copy": lambda x: x,
     "expect_finite": lambda x: x,  # a shader reports if it is not
+    "expect_unpadded": lambda x: x,  # a shader reports if it is false
     "cast": lambda x: x,
     "round_cast": lambda x: x,  # to a 16-bit float, whose precision a "cast" in a shader may exceed
 }
@@ -89,7 +90,16 @@ _OF_FLOATS = (NOT_IN_FLOAT64 - {"pow"}) | {
     *("floor", "ceil", "round"),
 }
 _ON_BITS = frozenset({"not", "and", "or", "xor"})
-_OF_BOOLS = _ON_BITS | {"min", "max", "equal", "where", "copy", "cast", "bitcast"}
+_OF_BOOLS = _ON_BITS | {
+    "min",
+    "max",
+    "equal",
+    "where",
+    "copy",
+    "cast",
+    "bitcast",
+    "expect_unpadded",
+}
 
 
 def is_defined(function: str, operand: np.dtype[Any]) -> bool:

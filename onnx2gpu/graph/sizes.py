@@ -22,6 +22,8 @@ Terms: TypeAlias = "dict[Monomial, int]"
 Bounds: TypeAlias = "tuple[Size | None, Size | None]"
 Relation: TypeAlias = Literal[">=", "==", "!="]
 
+TYPICAL_LIVE_SIZE = 512
+
 
 class Scope:
     """The symbols of one trace and the guards on them, in the order they were decided."""
@@ -37,8 +39,9 @@ class Scope:
         self.scales: tuple[float, ...] = (1.0,)
         """Inputs that the guards admit, as multiples of today's in size. For choosing tiles."""
 
-    def symbol(self, value: Any, least: int | None = None) -> Expr:
+    def symbol(self, value: Any, least: int | None = None, is_live: bool = False) -> Expr:
         self.symbols.append(Symbol(self, len(self.symbols), value, least))
+        self.symbols[-1].is_live = is_live
         return self.symbols[-1].expr
 
 
@@ -50,6 +53,8 @@ class Atom:
     scope: Scope | None = None
     value: Any = None
     variables: frozenset[Variable] = frozenset()
+    is_live = False
+    """Whether it is expected to change at every call, as the length of a cache does."""
 
     @property
     def expr(self) -> Expr:
@@ -84,6 +89,11 @@ def group(value: int) -> int:
     return value
 
 
+def doubled_until(value: int) -> int:
+    """The least power of two that is no smaller. It changes seldom as the value grows."""
+    return 1 << max(value - 1, 0).bit_length()
+
+
 class Call(Atom):
     """A function of other expressions: `//`, `%`, `min`, `max`, `group` or, of sizes, any."""
 
@@ -93,6 +103,7 @@ class Call(Atom):
         atoms = [atom for argument in arguments for atom in atoms_of(argument)]
         self.scope = next((atom.scope for atom in atoms if atom.scope), None)
         self.variables = frozenset().union(*(atom.variables for atom in atoms))
+        self.is_live = function is not doubled_until and any(atom.is_live for atom in atoms)
         if not self.variables:
             self.value = function(*map(hint, arguments))
 
@@ -125,6 +136,8 @@ class Call(Atom):
             if low is not None:
                 low = low // last if isinstance(last, int) else (0 if low >= 0 else None)
             return low, None if high is None else _as_monomial(high // last + 1) - 1
+        if self.function is doubled_until:
+            return 1, None
         if self.function is max:
             return _least(last), None
         if self.function is min:
@@ -239,6 +252,20 @@ Shape: TypeAlias = tuple[Size, ...]
 def hint(size: Size) -> int:
     """Today's value, without a guard: for choices that affect speed and nothing else."""
     return size.value if isinstance(size, Expr) else size
+
+
+def is_live(size: Size) -> bool:
+    return any(atom.is_live for atom in atoms_of(size))
+
+
+def typical(size: Size) -> int:
+    """What to choose tiles for. A live size starts small, and its plan must serve it to the end."""
+    return max(hint(size), TYPICAL_LIVE_SIZE) if is_live(size) else hint(size)
+
+
+def with_room(size: Size, least: int) -> Size:
+    """At least `size` and `least`, and not live. It is less than twice the greater of the two."""
+    return least * Call(doubled_until, ceil_div(size, least)).expr
 
 
 def require(decision: bool) -> None:

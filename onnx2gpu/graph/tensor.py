@@ -5,7 +5,6 @@ Nodes are built through functions, which fold what is known on the host instead 
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -87,7 +86,8 @@ class Tensor:
 
     def with_inputs(self, inputs: Sequence[Tensor]) -> Self:
         """The same node of other tensors, which hold the same values as its own."""
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
         twin.inputs, twin.serial = tuple(inputs), next(_serials)
         return twin
 

@@ -7,18 +7,19 @@ must. A conversion gets a kernel only where a product would repeat that for long
 from collections.abc import Mapping
 from functools import cache, partial
 
-from onnx2gpu.graph.contraction import MatMul, Packed
+from onnx2gpu.graph.caches import Append
+from onnx2gpu.graph.contraction import Packed
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32
 from onnx2gpu.graph.sizes import hint, same
 from onnx2gpu.graph.tensor import Constant, Input, Tensor, ancestry
 from onnx2gpu.planner.fusion import Fusion
 from onnx2gpu.planner.fusion.rereads import WORTH_A_DISPATCH
-from onnx2gpu.planner.kernels import FAMILIES, family_of
+from onnx2gpu.planner.kernels import FAMILIES, append, family_of
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.positions import probe
 from onnx2gpu.planner.precision import deciding_nodes
 from onnx2gpu.planner.spec import Kernel, KernelSpec, anchors_of, once_per_form
-from onnx2gpu.planner.storage import PLAIN, SlicedLayout, Storage, vector_layout
+from onnx2gpu.planner.storage import PLAIN, Layout, SlicedLayout, Storage, vector_layout
 from onnx2gpu.planner.values import is_gather, loads
 from onnx2gpu.planner.weights import weight_storage
 from onnx2gpu_runtime.plan import Role
@@ -40,10 +41,10 @@ def place(fusion: Fusion, roles: Mapping[Tensor, Role], options: Options) -> lis
         ancestors = ancestry([result], lambda x: x in storages or _is_weight(x))
         body = tuple(x for x in ancestors if x is result or not (x in storages or _is_weight(x)))
         anchors, nodes = anchors_of(body), deciding_nodes(body)
-        family = family_of(anchors, fusion)
+        family = family_of(anchors)
         engine = FAMILIES[family].engine(anchors, nodes, options)
         layout = engine.weight_layout if engine else None
-        sliced = {x for y in anchors if layout and isinstance(y, MatMul) for x in y.inputs}
+        sliced = {x for anchor in anchors for x in anchor.inputs}
         operands = {
             x: storages.get(x) or weight(x, layout if x in sliced else None)
             for x in ancestors
@@ -64,9 +65,11 @@ def place(fusion: Fusion, roles: Mapping[Tensor, Role], options: Options) -> lis
         )
 
     specs = []
+    appends = {x.inputs[0]: x for x in roles if isinstance(x, Append)}
     for node in fusion.order:
         if isinstance(node, Input):
-            storages[node] = Storage(Role.INPUT, node.dtype, node.shape)
+            layout = append.place_result(appends[node]).layout if node in appends else PLAIN
+            storages[node] = Storage(Role.INPUT, node.dtype, node.shape, layout)
             continue
         if node in fusion.stored:
             kernel = kernel_of(node)
@@ -94,6 +97,8 @@ def _weight(options: Options, x: Tensor, sliced: SlicedLayout | None) -> Storage
         return weight_storage(x, x.dtype, PLAIN, x.origin)
     (weights,) = x.inputs
     assert isinstance(x, Packed) and isinstance(weights, Constant)
+    if x.block:
+        return weight_storage(weights, x.dtype, Layout(x.axis, x.block, x.block), x.origin)
     if sliced:
         return weight_storage(weights, sliced.dtype, sliced, x.origin)
     dtype = FLOAT16 if options.in_half(x.dtype, [x.origin]) else x.dtype

@@ -1,21 +1,81 @@
-"""Gives a lookup a single index tensor, where the device cannot bind all that it has."""
+"""Gives nodes the form that a device has a kernel for."""
 
-from onnx2gpu.graph.dtypes import INT32
+from collections.abc import Sequence
+from functools import partial
+
+from onnx2gpu.graph.attention import Attention
+from onnx2gpu.graph.contraction import MatMul, MatVec, Packed, sum_of_products
+from onnx2gpu.graph.dtypes import INT32, is_computed_in_float32
 from onnx2gpu.graph.movement import Lookup, lookup, reshape, transpose
+from onnx2gpu.graph.quantized import Dequantize
+from onnx2gpu.graph.rewrites.attention import fuse_attention
+from onnx2gpu.graph.rewrites.rewriter import rewrite
 from onnx2gpu.graph.scattering import checked
+from onnx2gpu.graph.sizes import same
 from onnx2gpu.graph.tensor import Tensor, constant
+from onnx2gpu.planner.kernels import attention, decode
+from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.capabilities import Capabilities
 
+MAX_MATVEC_ROWS = 8
+MIN_MATVEC_WEIGHTS = 1 << 16
+"""Smaller dense products are plain reductions, which fuse with the sums around them."""
+MIN_BINDINGS = 32
+"""For attention and for matrix-vector products, whose operands are never stored to save any."""
 _OTHER_BINDINGS = 3
-"""The data, the result and the status."""
+"""Of a lookup: the data, the result and the status."""
 
 
-def legalize(node: Tensor, capabilities: Capabilities) -> Tensor:
-    """A rule for `graph.rewrites.rewrite`."""
-    indices = len(node.inputs) - 1
-    if isinstance(node, Lookup) and indices + _OTHER_BINDINGS > capabilities.max_bindings:
-        return _with_one_index(node)
+def legalize(outputs: Sequence[Tensor], options: Options) -> list[Tensor]:
+    fused = fuse_attention(outputs, partial(_has_attention_kernel, options))
+    return rewrite(fused, partial(_legal, options.capabilities))
+
+
+def _has_attention_kernel(options: Options, scores: MatMul, result: MatMul) -> bool:
+    if options.capabilities.max_bindings < MIN_BINDINGS:
+        return False
+    fits = decode.fits if same(scores.shape[-2], 1) else attention.fits
+    return fits(scores, result, options)
+
+
+def _legal(capabilities: Capabilities, node: Tensor) -> Tensor:
+    match node:
+        case Lookup() if len(node.inputs) - 1 + _OTHER_BINDINGS > capabilities.max_bindings:
+            return _with_one_index(node)
+        case MatMul(inputs=(a, b)) if _is_matvec(a, b, capabilities):
+            return MatVec(_without_tiles(a), _without_tiles(b))
+        case MatMul(inputs=(a, b)) if _is_unfit_for_tiles(a):
+            return sum_of_products(a, b)
+        case Attention(inputs=(queries, keys, values, *rest)) if same(queries.shape[-2], 1):
+            operands = (
+                x.inputs[0] if isinstance(x, Packed) else x for x in (queries, keys, values)
+            )
+            return node.with_inputs([*operands, *rest])
     return node
+
+
+def _is_unfit_for_tiles(a: Tensor) -> bool:
+    """One row or one term would waste a tile, and tiles hold no 64-bit values."""
+    return same(a.shape[-2], 1) or same(a.shape[-1], 1) or a.dtype.itemsize == 8
+
+
+def _is_matvec(a: Tensor, b: Tensor, capabilities: Capabilities) -> bool:
+    if not (capabilities.subgroup_size and capabilities.max_bindings >= MIN_BINDINGS):
+        return False
+    if not all(isinstance(x, Packed) and x.rank == 2 and isinstance(x.size, int) for x in (a, b)):
+        return False
+    if not is_computed_in_float32(a.dtype):
+        return False
+    if isinstance(b.inputs[0], Dequantize):
+        return a.shape[0] <= MAX_MATVEC_ROWS
+    return a.shape[0] == 1 and b.is_fixed and b.size >= MIN_MATVEC_WEIGHTS
+
+
+def _without_tiles(x: Tensor) -> Tensor:
+    assert isinstance(x, Packed)
+    packed = Packed(x.inputs[0], x.axis, x.rereads, for_tiles=False)
+    packed.origin = x.origin
+    return packed
 
 
 def _with_one_index(node: Lookup) -> Tensor:

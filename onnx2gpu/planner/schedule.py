@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnx2gpu.planner.storage import Storage
+from onnx2gpu.planner.storage import GrowingLayout, Storage
 
 LOOKBACK = 4
 """How many stages earlier than the model's order a dispatch may run. Each holds memory longer."""
@@ -26,7 +26,9 @@ def schedule(dispatches: Sequence[Sequence[Use]]) -> list[list[int]]:
     touched: dict[Storage, int] = {}
     for number, uses in enumerate(dispatches):
         conflicts = ((touched if use.writes else written).get(use.storage, -1) for use in uses)
-        stage = max(max(conflicts) + 1, len(stages) - 1 - LOOKBACK)
+        # Nothing waits for a cache's new entries, so they are written beside the last dispatch.
+        appends = any(use.writes and isinstance(use.storage.layout, GrowingLayout) for use in uses)
+        stage = max(max(conflicts) + 1, len(stages) - 1 - (0 if appends else LOOKBACK))
         if stage == len(stages):
             stages.append([])
         stages[stage].append(number)

@@ -171,6 +171,13 @@ class KernelSpec(Kernel):
         return super().form, self.storage.form, producers, aliases
 
     @property
+    def bound_operands(self) -> list[tuple[Tensor, Storage]]:
+        """What it reads from buffers, with what it reads for results that it keeps to itself."""
+        kernels = self, *(x for x in self.producers if x.role is Role.SHARED)
+        operands = (item for kernel in kernels for item in kernel.operands.items())
+        return [(x, storage) for x, storage in operands if storage.role is not Role.SHARED]
+
+    @property
     def storages(self) -> list[Storage]:
         """All that it names, in an order that kernels of the same form share."""
         inherited = (x for producer in self.producers for x in producer.storages)

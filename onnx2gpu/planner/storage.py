@@ -14,14 +14,18 @@ from onnx2gpu.graph.sizes import (
     Size,
     ceil_div,
     hint,
+    power_of_two_within,
     product,
     round_up,
     terms_of,
+    with_room,
 )
 from onnx2gpu_runtime.plan import GRANULE, Role, Weight
 
 VECTOR_BYTES = 16
 """The widest load that GPUs have."""
+LEAST_CACHE_BYTES, MOST_FIRST_ENTRIES = 1 << 20, 1024
+"""A cache starts with room for this much, since each time that it doubles it is copied."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,26 @@ class SlicedLayout(Layout):
 
     def slice_address(self, position: Position, shape: Shape) -> Size:
         return PLAIN.address(position, self.sliced(shape))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrowingLayout(Layout):
+    """Row-major, with room for more entries along one axis."""
+
+    growing_axis: int
+    capacity: Size
+
+    def padded(self, shape: Shape) -> Shape:
+        return replaced(shape, self.growing_axis, self.capacity)
+
+    def describe(self, rank: int) -> str:
+        return f"growing along axis {self.growing_axis}"
+
+
+def growing_layout(shape: Shape, axis: int, dtype: DType) -> GrowingLayout:
+    entry_bytes = hint(product(replaced(shape, axis, 1))) * dtype.itemsize
+    least = min(power_of_two_within(LEAST_CACHE_BYTES // entry_bytes), MOST_FIRST_ENTRIES)
+    return GrowingLayout(growing_axis=axis, capacity=with_room(shape[axis], least))
 
 
 PLAIN = Layout()

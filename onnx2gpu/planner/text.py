@@ -12,7 +12,7 @@ def kernel_lines(specs: Sequence[KernelSpec], names: Mapping[Tensor, str]) -> It
     for number, spec in enumerate(specs):
         yield f"kernel {number}: {spec.family}, for nodes {', '.join(map(repr, spec.nodes))}"
         kernels = *spec.producers, spec
-        for x, storage in {x: s for kernel in kernels for x, s in kernel.operands.items()}.items():
+        for x, storage in dict(spec.bound_operands).items():
             yield f"  reads    {names[x]}: {_storage_text(storage)}"
         for x in sorted({x for kernel in kernels for x in kernel.body}, key=lambda x: x.serial):
             yield f"  computes {node_text(x, names)}"

@@ -9,6 +9,7 @@ from onnx2gpu.graph.contraction import Packed
 from onnx2gpu.graph.dtypes import INT32, DType, is_float, is_integer
 from onnx2gpu.graph.movement import Concat, Iota, Lookup, Pad, Position, View, replaced
 from onnx2gpu.graph.movement import flatten_position as flatten
+from onnx2gpu.graph.quantized import Dequantize
 from onnx2gpu.graph.sizes import Size, Variable, hint, never_negative, same, variables_of
 from onnx2gpu.graph.tensor import Constant, Elementwise, Sizes, Tensor, elements
 from onnx2gpu.planner.positions import (
@@ -160,11 +161,21 @@ def _may_be_literal_zero(value: Value) -> bool:
 
 
 def loads(value: Value) -> Iterator[Load]:
+    return (x for x in _sources(value) if isinstance(x, Load))
+
+
+def depends_on(value: Value, name: str) -> bool:
+    """Whether it changes with the variable of this name."""
+    return any(
+        v.name == name for x in _sources(value) for p in x.positions for v in variables_of(p)
+    )
+
+
+def _sources(value: Value) -> Iterator[Value]:
+    """The value and all that it is computed from."""
     seen, pending = {value}, [value]
     while pending:
-        value = pending.pop()
-        if isinstance(value, Load):
-            yield value
+        yield (value := pending.pop())
         sources = {v.name: v.source for p in value.positions for v in variables_of(p) if v.source}
         for x in (*value.operands, *(sources[name] for name in sorted(sources))):
             if x not in seen:
@@ -230,6 +241,8 @@ class Evaluator:
                 return self._joined(node, position, mask)
             case Lookup():
                 return self._looked_up(node, position, mask)
+            case Dequantize():
+                return self._dequantized(node, position, mask)
             case Iota():
                 return Index(node.dtype, position[0])
             case Constant() | Sizes():
@@ -264,6 +277,16 @@ class Evaluator:
             self.value(first, position, mask + in_first),
             self.value(second, shifted, mask + in_second),
         )
+
+    def _dequantized(self, node: Dequantize, position: Position, mask: Mask) -> Value:
+        (words, scales, zeros), (row, k) = node.inputs, position
+        word = self.value(words, (row, k // node.codes_per_word), mask)
+        number = Index(INT32, k % node.codes_per_word)
+        code = Apply(node.dtype, "code", (word, number, Number(INT32, node.bits)))
+        scale, zero = (
+            self.value(x, (row, k // node.block)[: x.rank], mask) for x in (scales, zeros)
+        )
+        return Apply(node.dtype, "mul", (Apply(node.dtype, "sub", (code, zero)), scale))
 
     def _looked_up(self, node: Lookup, position: Position, mask: Mask) -> Value:
         x = node.inputs[0]

@@ -41,17 +41,22 @@ class Packing:
         if isinstance(self.layout, SlicedLayout):
             return _sliced(array, self.layout)
         order, shape = self.layout.order(array.ndim), self.layout.padded(array.shape)
-        if shape == array.shape:
-            return np.asarray(array.transpose(order), self.dtype, order="C")
-        packed = np.zeros([int(shape[axis]) for axis in order], self.dtype)
-        packed[tuple(slice(array.shape[axis]) for axis in order)] = array.transpose(order)
-        return packed
+        if shape != array.shape:
+            array = np.pad(
+                array, [(0, int(n) - m) for n, m in zip(shape, array.shape, strict=True)]
+            )
+        array = array.transpose(order)
+        if block := self.layout.block:
+            array = np.moveaxis(array.reshape(*array.shape[:-1], -1, block), -2, 0)
+        return np.asarray(array, self.dtype, order="C")
 
 
 def weight_storage(x: Constant, dtype: DType, layout: Layout, node: str) -> Storage:
     storage = Storage(Role.WEIGHT, dtype, x.shape, layout)
     is_sliced = isinstance(layout, SlicedLayout)
-    arrangement = layout if is_sliced else (layout.order(x.rank), layout.padded(x.shape))
+    arrangement = (
+        layout if is_sliced else (layout.order(x.rank), layout.padded(x.shape), layout.block)
+    )
     key = digest(x.key, dtype.name, arrangement)
     packing = Packing(x.recipe, dtype, layout, node)
     return replace(storage, weight=Weight(key, int(storage.nbytes), packing))

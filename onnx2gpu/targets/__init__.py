@@ -96,6 +96,43 @@ class ReduceRates(NamedTuple):
     arrival: float
 
 
+class MatvecRates(NamedTuple):
+    launch: float
+    wait: float
+    barrier: float
+    byte: float
+    quantized: float
+    dense: float
+    product: float
+    a: float
+    term: float
+    shuffle: float
+    thread: float
+    code: float
+    serial: float
+    registers: float
+    held: float
+    held_a: float
+    spill: float
+    overlap: float
+
+
+class DecodeRates(NamedTuple):
+    launch: float
+    wait: float
+    key: float
+    product: float
+    softmax: float
+    merge: float
+    warp: float
+    serial: float
+    vector: float
+    code: float
+    split: float
+    partial: float
+    thread: float
+
+
 class RecurrentRates(NamedTuple):
     launch: float
     bytes_per_cycle: float
@@ -120,6 +157,8 @@ class Target:
     patch: PatchRates
     reduce: ReduceRates
     recurrent: RecurrentRates
+    matvec: MatvecRates
+    decode: DecodeRates
 
     @property
     def cores(self) -> int:
@@ -138,4 +177,6 @@ def target_for(capabilities: Capabilities) -> Target:
         PatchRates(**data["patch"]),
         ReduceRates(**data["reduce"]),
         RecurrentRates(**data["recurrent"]),
+        MatvecRates(**data["matvec"]),
+        DecodeRates(**data["decode"]),
     )

@@ -110,7 +110,7 @@ def extents(plan, shape, counts=None):
     tensor_bytes = max(1, -(-4 * size // GRANULE)) * GRANULE
     nbytes, offsets, arena = [], [], 0
     for buffer in plan.buffers:
-        fixed = GRANULE if buffer.role in (Role.STATUS, Role.COUNTERS) else tensor_bytes
+        fixed = 2 * GRANULE if buffer.role in (Role.STATUS, Role.COUNTERS) else tensor_bytes
         nbytes.append(buffer.weight.nbytes if buffer.weight else fixed)
         offsets.append(arena)
         if buffer.role is Role.SCRATCH:

@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from onnx2gpu.codegen.kernels import (
+    append,
     attention,
     claim,
+    decode,
     elementwise,
     matmul,
+    matvec,
     overwrite,
     patch,
     recurrent,
@@ -16,15 +19,18 @@ from onnx2gpu.codegen.kernels import (
     sort,
     window,
 )
-from onnx2gpu.codegen.source import Code
+from onnx2gpu.codegen.source import SIZES, Code
 from onnx2gpu.planner.spec import KernelSpec, once_per_form
 
 WRITERS: dict[str, Callable[[KernelSpec], Iterable[Code]]] = {
+    "append": append.write,
     "attention": attention.write,
     "claim": claim.write,
     "scan": scan.write,
+    "decode": decode.write,
     "elementwise": elementwise.write,
     "matmul": matmul.write,
+    "matvec": matvec.write,
     "overwrite": overwrite.write,
     "overwrite totals": overwrite.write_totals,
     "patch": patch.write,
@@ -48,7 +54,7 @@ def generate(specs: Sequence[KernelSpec]) -> Iterator[tuple[KernelSpec, Code]]:
         own = dict(zip(first.storages, spec.storages, strict=True))
         for code in codes:
             for use in code.uses:
-                if use.storage not in own:  # work space, or the status
-                    own[use.storage] = replace(use.storage)
+                if use.storage not in own:  # work space, the status, or the live sizes
+                    own[use.storage] = SIZES if use.storage is SIZES else replace(use.storage)
             uses = [use._replace(storage=own[use.storage]) for use in code.uses]
             yield spec, code._replace(uses=uses)

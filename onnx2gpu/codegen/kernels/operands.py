@@ -5,7 +5,6 @@ from typing import NamedTuple
 from onnx2gpu.codegen.epilogue import write_epilogue
 from onnx2gpu.codegen.functions import Function
 from onnx2gpu.codegen.source import Source
-from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.dtypes import FLOAT16
 from onnx2gpu.graph.movement import Position, unflatten_position
 from onnx2gpu.graph.sizes import Shape, Size, product, same
@@ -79,7 +78,7 @@ def write_loader(
 def write_store(
     spec: KernelSpec,
     source: Source,
-    node: MatMul,
+    node: Tensor,
     lanes: int,
     tiled_rows: Size,
     tiled_columns: Size,

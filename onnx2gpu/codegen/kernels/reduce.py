@@ -9,7 +9,7 @@ from onnx2gpu.codegen.functions import Function
 from onnx2gpu.codegen.source import Code, Source
 from onnx2gpu.graph.dtypes import FLOAT32, INT32
 from onnx2gpu.graph.reduction import Reduce, identity
-from onnx2gpu.graph.sizes import Size, ceil_div, hint
+from onnx2gpu.graph.sizes import Size, ceil_div, typical
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.planner.costs.reduce import BATCH, ReduceTile, prologue_workers
 from onnx2gpu.planner.kernels.reduce import revisits_rows, rows_of, subgroup_of
@@ -60,7 +60,7 @@ def write(spec: KernelSpec) -> Iterator[Code]:
     if tile.splits > 1:
         partials = _partials(stages[0], row_groups, tile, rows.width)
         bindings = source.split_k(partials, row_groups)
-    batch = min(BATCH, ceil_div(hint(rows.columns.count), tile.workers * tile.splits))
+    batch = min(BATCH, ceil_div(typical(rows.columns.count), tile.workers * tile.splits))
     yield source.render(
         "reduce",
         row_groups * tile.splits,

@@ -1,6 +1,6 @@
-"""Applies a rule to every node of a graph."""
+"""Applies a rule to the nodes of a graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from onnx2gpu.graph.tensor import Tensor, ancestry, origin
 
@@ -8,15 +8,22 @@ Rule = Callable[[Tensor], Tensor]
 """Gives a node's replacement, or the node itself. Its inputs have been rewritten already."""
 
 
-def rewrite(outputs: Sequence[Tensor], rule: Rule) -> list[Tensor]:
-    """The same outputs, of a graph in which only what must change is new."""
+def rewrite(
+    outputs: Sequence[Tensor], rule: Rule, only: Container[Tensor] | None = None
+) -> list[Tensor]:
+    """The same outputs, after a rule has seen every node or `only` some.
+
+    All nodes with inputs are made anew, which keeps them in the model's order.
+    """
     new: dict[Tensor, Tensor] = {}
     token = origin.set("")
     try:
         for node in ancestry(outputs):
-            inputs = tuple([new[x] for x in node.inputs])
-            origin.set(node.origin)
-            new[node] = rule(node if inputs == node.inputs else node.with_inputs(inputs))
+            twin = node.with_inputs([new[x] for x in node.inputs]) if node.inputs else node
+            if only is None or node in only:
+                origin.set(node.origin)
+                twin = rule(twin)
+            new[node] = twin
     finally:
         origin.reset(token)
     return [new[x] for x in outputs]

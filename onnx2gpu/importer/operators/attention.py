@@ -11,7 +11,7 @@ from onnx2gpu.graph.contraction import matmul
 from onnx2gpu.graph.dtypes import BOOL, INT32, highest, is_float
 from onnx2gpu.graph.movement import concat, iota, move_axis, pad, reindex, replaced, reshape
 from onnx2gpu.graph.reduction import reduce, softmax
-from onnx2gpu.graph.sizes import Size
+from onnx2gpu.graph.sizes import Size, never_negative
 from onnx2gpu.graph.tensor import (
     Tensor,
     apply,
@@ -20,6 +20,7 @@ from onnx2gpu.graph.tensor import (
     constant,
     equal,
     full,
+    maximum,
     minimum,
     where,
 )
@@ -27,7 +28,8 @@ from onnx2gpu.importer.operators.arguments import check_choice
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError
 
-_FARTHEST = highest(INT32)
+_FARTHEST = int(highest(INT32)) // 2
+"""No sequence is this long, and a position may be added to it."""
 
 
 class Visibility(NamedTuple):
@@ -42,17 +44,29 @@ class Visibility(NamedTuple):
     right: int | None = None
     """Likewise after it, so 0 is causal."""
 
+    def limit(self, queries: Size, keys: Size) -> Tensor | None:
+        """For each query, the first key from which on it sees none. None if there is no such."""
+        limits = [] if self.lengths is None else [self.lengths]
+        if self.right is not None:
+            beyond = min(self.right, _FARTHEST) + 1
+            if isinstance(self.offset, Tensor) or not never_negative(self.offset + beyond - keys):
+                limits.append(iota(queries, INT32, trailing=1) + self.offset + beyond)
+        return combine(minimum, limits) if limits else None
+
+    def window(self, queries: Size, keys: Size) -> Tensor | None:
+        """True where a key is not too far before a query, or None if none can be."""
+        if self.left is None:
+            return None
+        query = iota(queries, INT32, trailing=1) + self.offset
+        return query - iota(keys, INT32) <= min(self.left, _FARTHEST)
+
     def mask(self, queries: Size, keys: Size) -> Tensor | None:
         """True where a query sees a key, or None if all do."""
-        key, query = iota(keys, INT32), iota(queries, INT32, trailing=1) + self.offset
-        conditions = []
-        if self.lengths is not None:
-            conditions.append(key < self.lengths)
-        if self.right is not None:
-            conditions.append(key - query <= min(self.right, _FARTHEST))
-        if self.left is not None:
-            conditions.append(query - key <= min(self.left, _FARTHEST))
-        return combine(Tensor.__and__, conditions) if conditions else None
+        limit, window = self.limit(queries, keys), self.window(queries, keys)
+        if limit is None:
+            return window
+        before_limit = iota(keys, INT32) < limit
+        return before_limit if window is None else before_limit & window
 
     def blind(self, queries: Size, keys: Size) -> Tensor:
         """True for the queries that see no key."""
@@ -103,17 +117,28 @@ def attend(
     scaled = matmul(q, move_axis(k, -1, -2)) * (scale or 1 / math.sqrt(int(q.shape[-1]) or 1))
     capped = softcap * apply("tanh", scaled * (1 / softcap)) if softcap > 0 else scaled
     biased = capped if bias is None else capped + bias
-    visible = visibility.mask(q.shape[2], k.shape[2])
-    masked = biased if visible is None else where(visible, biased, -math.inf)
+    lengths = q.shape[2], k.shape[2]
+    window, limit = visibility.window(*lengths), visibility.limit(*lengths)
+    windowed = biased if window is None else where(window, biased, -math.inf)
+    logits = masked = _limited(windowed, limit)
 
-    blind = _sees_no_key(visibility, bias, q.shape[2], k.shape[2]) if zero_if_blind else None
-    weights = softmax(masked if blind is None else where(blind, 0, masked), [-1])
+    blind = _sees_no_key(visibility, bias, *lengths) if zero_if_blind else None
+    if blind is not None:
+        logits = _limited(where(blind, 0, windowed), None if limit is None else maximum(limit, 1))
+    weights = softmax(logits, [-1])
     output = matmul(weights, v)
     if sink is not None:
         output = output * _share_beside(sink, masked)
     if blind is not None:
         output, weights = where(blind, 0, output), where(blind, 0, weights)
     return Attended(output, scaled, capped, biased, masked, weights)
+
+
+def _limited(logits: Tensor, limit: Tensor | None) -> Tensor:
+    """In the form from which kernels can tell that they need not read the later keys."""
+    if limit is None:
+        return logits
+    return where(iota(logits.shape[-1], INT32) < limit, logits, -math.inf)
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> None:

@@ -2,14 +2,17 @@
 
 import math
 
+from onnx2gpu.graph.caches import Cache
 from onnx2gpu.graph.dtypes import INT32
 from onnx2gpu.graph.host import read_sizes
 from onnx2gpu.graph.movement import iota, narrow, pad, replaced, reshape, take
 from onnx2gpu.graph.sizes import Size, larger, same
-from onnx2gpu.graph.tensor import Tensor, cast, constant, equal, full, maximum, where
+from onnx2gpu.graph.speculation import UNPADDED, may_assume
+from onnx2gpu.graph.tensor import Tensor, apply, cast, constant, equal, full, maximum, where
 from onnx2gpu.importer.operators.arguments import check_choice, check_least, scalar
 from onnx2gpu.importer.operators.attention import (
     Visibility,
+    appended,
     attend,
     check_together,
     join_heads,
@@ -81,7 +84,10 @@ def group_query_attention(
     (total,) = read_sizes(scalar(total_sequence_length))
     capacity = _capacity(past_key, k, total)
     lengths = per_batch("seqlens_k", seqlens_k, q) + 1
-    if query_seqlens is not None:
+    starts: Tensor | Size
+    if appends := query_seqlens is None and _may_append(past_key, past_value, k, total):
+        starts = capacity - k.shape[2]
+    elif query_seqlens is not None:
         starts = lengths - below(per_batch("query_seqlens", query_seqlens, q), q.shape[2] + 1)
     else:  # only a first prompt can be shorter than the queries: it is padded on the right
         starts = maximum(lengths - q.shape[2], 0)
@@ -94,13 +100,21 @@ def group_query_attention(
         cos, sin = take(cos_cache, positions, 0), take(sin_cache, positions, 0)
         q, k = (x if x.is_empty else rotate(x, cos, sin, rotary_interleaved == 1) for x in (q, k))
 
-    if not same(v.shape[2], 1):
-        v = _with_finite_padding(v, lengths - starts)
     key_format = CacheFormat.of(k, k_quant_type, k_scale, kv_cache_bit_width)
     value_format = CacheFormat.of(v, v_quant_type, v_scale, kv_cache_bit_width)
-    kept = lengths if k.is_empty else starts
-    present_key = _present(past_key, key_format.encode(k), kept, capacity)
-    present_value = _present(past_value, value_format.encode(v), kept, capacity)
+    # Checking the lengths once for each result is cheaper than wherever they are used.
+    if appends:
+        present_key = appended(past_key, key_format.encode(k))
+        present_value = appended(past_value, value_format.encode(v))
+        is_valid = apply("expect_unpadded", equal(lengths, capacity))
+    else:
+        assert isinstance(starts, Tensor)
+        if not same(v.shape[2], 1):
+            v = _with_finite_padding(v, lengths - starts)
+        kept = lengths if k.is_empty else starts
+        present_key = _present(past_key, key_format.encode(k), kept, capacity)
+        present_value = _present(past_value, value_format.encode(v), kept, capacity)
+        is_valid = below(per_batch("seqlens_k", seqlens_k, q), capacity) >= 0
 
     if attention_bias is not None:
         if attention_bias.rank != 4 or attention_bias.shape[3] < total:
@@ -116,18 +130,26 @@ def group_query_attention(
         q,
         key_format.decode(present_key),
         value_format.decode(present_value),
-        Visibility(lengths, starts, left, right=0 if causal else None),
+        Visibility(None if appends else lengths, starts, left, right=0 if causal else None),
         bias=attention_bias,
         scale=scale,
         softcap=softcap,
         sink=head_sink,
         # Padding may lie more than a window after the last token.
-        zero_if_blind=left is not None and not same(q.shape[2], 1),
+        zero_if_blind=left is not None and not appends and not same(q.shape[2], 1),
         unused_are_finite=True,
     )
-    # Checking the lengths once for each result is cheaper than wherever they are used.
-    in_range = below(per_batch("seqlens_k", seqlens_k, q), capacity) >= 0
-    return join_heads(where(in_range, result.output, 0)), present_key, present_value
+    return join_heads(where(is_valid, result.output, 0)), present_key, present_value
+
+
+def _may_append(past_key: Tensor | None, past_value: Tensor | None, k: Tensor, total: Size) -> bool:
+    """Whether to assume that the new keys follow all cached ones, in every sequence."""
+    if not (isinstance(past_key, Cache) and isinstance(past_value, Cache)) or k.is_empty:
+        return False
+    is_often_padded = past_key.is_empty and k.shape[0] > 1
+    if is_often_padded or not may_assume(UNPADDED):
+        return False
+    return past_key.shape[:3] == past_value.shape[:3] and total == past_key.shape[2] + k.shape[2]
 
 
 def _heads(
@@ -154,11 +176,14 @@ def _capacity(past: Tensor | None, k: Tensor, total: Size) -> Size:
     return length + larger(total - length, 0)
 
 
-def _positions(q: Tensor, starts: Tensor, given: Tensor | None, total: "Size | None") -> Tensor:
+def _positions(
+    q: Tensor, starts: "Tensor | Size", given: Tensor | None, total: "Size | None"
+) -> Tensor:
     """Of each token. If they are `total` in number they are a first prompt."""
     batch, _, count, _ = q.shape
     if given is None:
-        return reshape(starts, [batch, 1]) + iota(count, INT32)
+        first = reshape(starts, [batch, 1]) if isinstance(starts, Tensor) else starts
+        return reshape(iota(count, INT32), [1, count]) + first
     if given.shape != (batch, count):
         raise ModelError(f"position_ids of {list(given.shape)} is not [{batch}, {count}]")
     if total is None or given.is_empty:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from onnx2gpu.graph.contraction import matmul
+from onnx2gpu.graph.contraction import linear, matmul
 from onnx2gpu.graph.digest import digest
-from onnx2gpu.graph.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32
+from onnx2gpu.graph.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32, is_computed_in_float32
 from onnx2gpu.graph.folding import Recipe
 from onnx2gpu.graph.movement import (
     narrow,
@@ -13,8 +13,8 @@ from onnx2gpu.graph.movement import (
     reshape,
     take,
     transpose,
-    unsqueeze,
 )
+from onnx2gpu.graph.quantized import Dequantize
 from onnx2gpu.graph.sizes import Size, ceil_div
 from onnx2gpu.graph.tensor import Constant, Tensor, apply, cast, constant, expand, full, where
 from onnx2gpu.importer.constants import FourBit
@@ -79,26 +79,30 @@ def matmul_n_bits(
 ) -> Tensor:
     if bits not in (2, 4, 8) or weight_prepacked:
         raise UnsupportedError("the weights must have 2, 4 or 8 bits, in the portable layout")
-    if block_size < 1 or b.dtype != UINT8:
-        raise ModelError("the weights must be bytes, in blocks of a positive size")
+    if block_size < 1 or block_size * bits % 8 or b.dtype != UINT8:
+        raise ModelError("the weights must be bytes, in blocks of whole bytes")
+    if not is_computed_in_float32(a.dtype):
+        raise ModelError(f"the input must be float32 or a narrower float, not {a.dtype}")
     if b.is_empty:
         result = full((*a.shape[:-1], N), 0, a.dtype)
         return result if bias is None else result + bias
     blocks = ceil_div(K, block_size)
 
-    def for_each_weight(x: Tensor) -> Tensor:
+    def for_each_block(x: Tensor) -> Tensor:
+        """With `g_idx`, each weight is a block."""
         x = reshape(x, [N, blocks])
-        return unsqueeze(x, -1) if g_idx is None else take(x, reshape(g_idx, [K]), 1)
+        return x if g_idx is None else take(x, reshape(g_idx, [K]), 1)
 
-    codes = unpack(reshape(b, [N, blocks * block_size * bits // 8]), bits)
-    codes = reshape(codes, [N, blocks, block_size]) if g_idx is None else narrow(codes, 1, 0, K)
-    zero: Tensor | int = 1 << (bits - 1)
+    words = reshape(b, [N, blocks * block_size * bits // 8])
+    if isinstance(words, Constant) and words.shape[1] % UINT32.itemsize == 0:
+        words = _as_words(words)
+    zeros = full((), 1 << (bits - 1), a.dtype)
     if zero_points is not None:
         if zero_points.dtype == UINT8:
             zero_points = unpack_padded(reshape(zero_points, [N, -1]), bits, blocks)
-        zero = cast(for_each_weight(zero_points), a.dtype)
-    weights = (cast(codes, a.dtype) - zero) * for_each_weight(scales)
-    result = matmul(a, transpose(narrow(reshape(weights, [N, -1]), 1, 0, K), [1, 0]))
+        zeros = cast(for_each_block(zero_points), a.dtype)
+    block = block_size if g_idx is None else 1
+    result = linear(a, Dequantize(words, for_each_block(scales), zeros, bits, block, K))
     return result if bias is None else result + bias
 
 

@@ -22,7 +22,7 @@ QUAD = 4
 MAX_COLUMNS = 64
 MAX_OWN_PIXELS = 16
 """Each thread's, all of which are unrolled."""
-WIDTHS, HEIGHTS = (2, 4, 7, 8, 14, 16, 28), (1, 2, 4)
+WIDTHS, HEIGHTS = (2, 4, 8, 16, 32), (1, 2, 4)
 """Of a region, at most, and of a block."""
 WORTHWHILE = 1.0
 """The most time that one kernel may take, as a multiple of that of the two."""

@@ -10,6 +10,7 @@ from onnx2gpu.targets import Target, WindowRates
 THREADS = 128
 ITEMS_WHEN_SHARED = 32
 MAX_UNROLLED_LOADS = 64
+MAX_SIDE = 8
 MAX_TOTALS = 64
 """That a thread keeps in registers."""
 
@@ -82,13 +83,20 @@ def candidates(problem: Problem, target: Target) -> list[Blocking]:
         unrolls = problem.can_unroll(height, width)
         return height * width * lanes <= MAX_TOTALS and (height == 1 or unrolls)
 
-    sides = (1, 2) if capabilities.software else (1, 2, 4, 7, 8)
+    longest = 2 if capabilities.software else MAX_SIDE
+    heights, widths = (_sides(length, longest) for length in problem.output)
     lanes = sorted({4, 8 if problem.itemsize < 4 else 4})
-    options = itertools.product(sides, sides, lanes, sorted({1, problem.taps[1]}))
+    options = itertools.product(heights, widths, lanes, sorted({1, problem.taps[1]}))
     return sorted(
         filter(fits, itertools.starmap(Blocking, options)),
         key=lambda blocking: cycles(problem, blocking, target, target.window),
     )
+
+
+def _sides(length: int, longest: int) -> list[int]:
+    """Powers of two, and the shortest side that needs no more blocks than the longest does."""
+    powers = (1 << exponent for exponent in range(longest.bit_length()))
+    return sorted({*powers, ceil_div(length, ceil_div(length, longest))})
 
 
 def cycles(problem: Problem, blocking: Blocking, target: Target, rates: WindowRates) -> float:

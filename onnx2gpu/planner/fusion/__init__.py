@@ -7,11 +7,11 @@ views after an anchor become its epilogue, and those before it become its loader
 from collections import defaultdict
 from collections.abc import Collection
 
-from onnx2gpu.graph.contraction import MatMul
-from onnx2gpu.graph.convolution import Window
+from onnx2gpu.graph.attention import Attention, Scores
+from onnx2gpu.graph.caches import Cache
 from onnx2gpu.graph.reduction import Reduce
-from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.fusion.attention import attention_before
+from onnx2gpu.graph.sizes import same
+from onnx2gpu.graph.tensor import Tensor, ancestry
 from onnx2gpu.planner.fusion.epilogues import grow_epilogue
 from onnx2gpu.planner.fusion.limits import store_at_limits
 from onnx2gpu.planner.fusion.partition import ANCHORS, INLINE, Fusion
@@ -31,18 +31,14 @@ def fuse(order: list[Tensor], outputs: Collection[Tensor], options: Options) -> 
         depth[node] = max((depth[x] for x in node.inputs), default=0) + isinstance(node, ANCHORS)
     stored = {*outputs, *(node for node in order if not isinstance(node, ANCHORS + INLINE))}
     fusion = Fusion(order, users, stored, {})
-    for node in order:
-        inside = attention_before(node, options)
-        if (
-            inside
-            and stored.isdisjoint(inside)
-            and all({*users[x]} <= {*inside, node} for x in inside)
-        ):
-            fusion.sealed.update(inside)
-            fusion.chains.update(dict.fromkeys(inside, ()))
+    fusion.sealed = _inside_attention(order)
+    fusion.chains.update(dict.fromkeys(fusion.sealed, ()))
 
     # Where two products meet, the later takes the sum, so the other can run beside its inputs.
-    products = sorted((x for x in order if isinstance(x, MatMul | Window)), key=lambda x: -depth[x])
+    products = sorted(
+        (x for x in order if isinstance(x, ANCHORS) and not isinstance(x, Reduce)),
+        key=lambda x: -depth[x],
+    )
     for anchor in [*(x for x in order if isinstance(x, Reduce)), *products]:
         if anchor not in fusion.chains:
             grow_epilogue(anchor, fusion, capabilities)
@@ -52,3 +48,27 @@ def fuse(order: list[Tensor], outputs: Collection[Tensor], options: Options) -> 
         count = len(stored)
         store_at_limits(fusion, capabilities)
     return fusion
+
+
+def _inside_attention(order: list[Tensor]) -> set[Tensor]:
+    """Its logits, and for one query the views of a cache, which storing would copy whole."""
+    sealed: set[Tensor] = set()
+    from_cache: set[Tensor] = set()
+    for node in order:
+        if isinstance(node, Scores) or (
+            isinstance(node, INLINE) and not sealed.isdisjoint(node.inputs)
+        ):
+            sealed.add(node)
+        if isinstance(node, INLINE) and any(
+            isinstance(x, Cache) or x in from_cache for x in node.inputs
+        ):
+            from_cache.add(node)
+    for node in (x for x in order if isinstance(x, Attention)):
+        _, keys, values, logits, *limit = node.inputs
+        if limit:
+            sealed.add(logits.inputs[0])  # One comparison is quicker than loading its result.
+        if same(node.shape[-2], 1):
+            sealed |= from_cache.intersection(
+                ancestry([keys, values], lambda x: x not in from_cache)
+            )
+    return sealed

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from onnx2gpu.graph.contraction import MatMul, Packed
+from onnx2gpu.graph.attention import Attention, Scores
+from onnx2gpu.graph.contraction import MatMul, MatVec, Packed
 from onnx2gpu.graph.convolution import Window
 from onnx2gpu.graph.movement import Concat, Iota, Lookup, Pad, View
+from onnx2gpu.graph.quantized import Dequantize
 from onnx2gpu.graph.reduction import Reduce
 from onnx2gpu.graph.tensor import Constant, Elementwise, Sizes, Tensor
 from onnx2gpu.planner.positions import Chain
 
-ANCHORS = (MatMul, Window, Reduce)
-INLINE = (Elementwise, View, Pad, Concat, Lookup, Iota, Packed, Sizes, Constant)
+ANCHORS = (MatMul, MatVec, Attention, Window, Reduce)
+INLINE = (Elementwise, View, Pad, Concat, Lookup, Iota, Packed, Sizes, Constant, Dequantize, Scores)
 
 MAX_INLINED = 96
 """Operations in one kernel; it bounds the time to compile one."""
@@ -24,4 +26,4 @@ class Fusion:
     chains: dict[Tensor, Chain]
     """For anchors and the nodes of their epilogues, the views on the way from the anchor."""
     sealed: set[Tensor] = field(default_factory=set)
-    """The scores and weights inside attention, which are never stored."""
+    """What attention computes for itself, and which is never stored for it."""

@@ -46,9 +46,7 @@ def store_what_is_reread(fusion: Fusion) -> None:
         elif node in fusion.stored:
             own = {node: _Reading()}
         for x in node.inputs:
-            is_plain = node in fusion.sealed and isinstance(node, Packed)
-            passed = {node: _Reading()} if is_plain else _passed_on(node, x, own)
-            for reader, reading in passed.items():
+            for reader, reading in _passed_on(node, x, own).items():
                 readings[x][reader] = max(reading, readings[x].get(reader, reading))
 
 

@@ -1,6 +1,6 @@
 """Reductions, several in turn over the same rows for softmax and the normalisations."""
 
-from onnx2gpu.graph.sizes import hint, same_shape
+from onnx2gpu.graph.sizes import same_shape, typical
 from onnx2gpu.planner.costs.reduce import Problem, candidates
 from onnx2gpu.planner.kernels.family import Ranked, epilogue_placement
 from onnx2gpu.planner.kernels.rows import Rows
@@ -20,7 +20,7 @@ def place(kernel: Kernel) -> Placement:
 def rank(spec: KernelSpec) -> Ranked:
     rows, stages, stores_rows = rows_of(spec), len(spec.anchors), revisits_rows(spec)
     can_split = stages == 1 and not stores_rows and spec.can_split and not spec.producers
-    counts = hint(rows.rows.count), hint(rows.columns.count)
+    counts = typical(rows.rows.count), typical(rows.columns.count)
     problem = Problem(*counts, rows.lanes, rows.along_row, stages, stores_rows, can_split)
     shared_bytes = spec.capabilities.shared_bytes - PROLOGUE_BYTES * bool(spec.producers)
     options = candidates(problem, subgroup_of(spec), shared_bytes, spec.options.target)

@@ -9,7 +9,7 @@ from onnx2gpu.planner.spec import KernelSpec
 
 
 class Rule(NamedTuple):
-    """Merges a producer into the only kernel that reads its result, which is then not stored."""
+    """Merges a producer into the kernel that reads its result, which is then not stored."""
 
     pattern: Callable[[KernelSpec, KernelSpec], bool]
     """Whether a producer and its consumer are of the kind that the rule merges."""
@@ -17,6 +17,8 @@ class Rule(NamedTuple):
     """The one kernel that takes their place."""
     check: Callable[[KernelSpec], bool] = lambda merged: True
     """Whether that kernel is quicker than the two, by the cost model."""
+    recomputes: bool = False
+    """Whether it may take a producer that has other readers, which each compute it again."""
 
 
 def inlined(producer: KernelSpec, consumer: KernelSpec, family: str) -> KernelSpec:
@@ -29,7 +31,7 @@ def inlined(producer: KernelSpec, consumer: KernelSpec, family: str) -> KernelSp
         body=tuple(sorted({*producer.body, *consumer.body}, key=lambda x: x.serial)),
         operands={x: operands[x] for x in sorted(operands, key=lambda x: x.serial)},
         engine=producer.engine or consumer.engine,
-        producers=(producer,),
+        producers=(*consumer.producers, producer),
     )
 
 

@@ -11,7 +11,7 @@ from ..plan import Array
 from ..vulkan.buffers import Region
 from ..vulkan.context import Context
 from .allocator import Allocator, MemoryUsage, aligned
-from .transfers import Transfers
+from .transfers import Copy, Transfers
 
 _SMALLEST_BYTES = 256
 """No device demands a coarser alignment."""
@@ -60,6 +60,12 @@ class ArrayPool:
             self.give_back(slot)
         return slots[0]
 
+    def take_all(self, sizes: Sequence[int]) -> list[Slot]:
+        """The same slots are always dealt out alike, so that they find their recorded commands."""
+        order = sorted(range(len(sizes)), key=sizes.__getitem__)
+        taken = sorted(map(self.take, sizes), key=lambda slot: (slot.nbytes, slot.serial))
+        return [slot for _, slot in sorted(zip(order, taken, strict=True))]
+
     def give_back(self, slot: Slot) -> None:
         if self._context.failure or slot.nbytes > _IDLE_BYTES:
             return
@@ -87,7 +93,9 @@ class ArrayPool:
                 data = np.ascontiguousarray(part).reshape(-1).view(np.uint8)
                 self._transfers.write(Region(block, offset), data)
             elif nbytes:
-                copies.append((Region(block, offset), part[0].region, nbytes))
+                copies.append(
+                    Copy(slot.region, part[0].region, offset - slot.region.offset, 0, nbytes)
+                )
             offset += nbytes
         if copies:
             self._transfers.copy(copies)
@@ -95,3 +103,7 @@ class ArrayPool:
 
     def read(self, slot: Slot, data: Array) -> None:
         self._transfers.read(slot.region, data)
+
+    def copy(self, copies: Sequence[tuple[Slot, Slot, Array, Array, int]]) -> None:
+        """Each is a target, a source, the offsets of some spans in both, and their length."""
+        self._transfers.copy(Copy(x[0].region, x[1].region, *x[2:]) for x in copies)

@@ -3,13 +3,14 @@
 import math
 import mmap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..errors import InputError
 from ..plan import Array
+from .indexing import prefix_shape, selected_spans
 
 if TYPE_CHECKING:
     from .array_pool import ArrayPool, Slot
@@ -19,22 +20,59 @@ class Pages(mmap.mmap):
     """The `base` of an output that the device wrote in place. No other array has that base."""
 
 
-class DeviceArray(NDArrayOperatorsMixin):
-    """A C-order tensor in device memory, which any Session on that device takes as an input.
+class Lease:
+    """Gives slots back to their pool once no array lies in them."""
 
-    NumPy's functions and Python's operators work on a copy of it on the host.
+    __slots__ = ("pool", "slots")
+
+    def __init__(self, pool: "ArrayPool", *slots: "Slot") -> None:
+        self.pool, self.slots = pool, slots
+
+    def __del__(self) -> None:
+        for slot in self.slots:
+            self.pool.give_back(slot)
+
+    def prefix_of(self, array: "DeviceArray", shape: tuple[int, ...]) -> "Owner | None":
+        return None
+
+
+class Owner(Protocol):
+    """What keeps the memory of an array."""
+
+    @property
+    def pool(self) -> "ArrayPool": ...
+
+    def prefix_of(self, array: "DeviceArray", shape: tuple[int, ...]) -> "Owner | None":
+        """The owner for a view of the first corner of an array, if it may have that view."""
+
+
+class DeviceArray(NDArrayOperatorsMixin):
+    """A tensor in device memory, which any Session on that device takes as an input.
+
+    Indexing it gives another. NumPy's functions and Python's operators work on a copy on the host.
     """
 
-    __slots__ = ("__weakref__", "dtype", "pool", "shape", "slot")
+    __slots__ = ("__weakref__", "dtype", "owner", "room", "shape", "slot")
     __hash__ = object.__hash__
 
     def __init__(
-        self, pool: "ArrayPool", slot: "Slot", shape: tuple[int, ...], dtype: np.dtype[Any]
+        self,
+        owner: Owner,
+        slot: "Slot",
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        room: tuple[int, ...] | None = None,
     ) -> None:
-        self.pool = pool
+        self.owner = owner
         self.slot = slot
         self.shape = shape
         self.dtype = dtype
+        self.room = room
+        """If set, the shape of the C-order array in the slot, of which this is the first corner."""
+
+    @property
+    def pool(self) -> "ArrayPool":
+        return self.owner.pool
 
     @property
     def ndim(self) -> int:
@@ -51,8 +89,36 @@ class DeviceArray(NDArrayOperatorsMixin):
     def numpy(self) -> Array:
         """Copy it to the host."""
         array = np.empty(self.shape, self.dtype)
-        self.pool.read(self.slot, array.reshape(-1).view(np.uint8))
+        compact = self.compact()
+        self.pool.read(compact.slot, array.reshape(-1).view(np.uint8))
         return array
+
+    def compact(self) -> "DeviceArray":
+        """Itself if its elements lie end to end, and else such a copy."""
+        if self.room is None or self.room[1:] == self.shape[1:]:
+            return self
+        return self._gathered(*selected_spans(self.shape, self.room, ()))
+
+    def __getitem__(self, index: Any) -> "DeviceArray":
+        """As NumPy indexes. The start of a cache is a view, and anything else a copy."""
+        index = tuple(map(_downloaded, index if isinstance(index, tuple) else (index,)))
+        if self.room and (shape := prefix_shape(self.shape, index)):
+            owner = self.owner.prefix_of(self, shape)
+            if owner:
+                return DeviceArray(owner, self.slot, shape, self.dtype, self.room)
+        return self._gathered(*selected_spans(self.shape, self.room or self.shape, index))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a DeviceArray without axes has no length")
+        return self.shape[0]
+
+    def _gathered(self, shape: tuple[int, ...], starts: Array, length: int) -> "DeviceArray":
+        """A new array of spans of this one's memory, in elements."""
+        result, itemsize = empty(self.pool, shape, self.dtype), self.dtype.itemsize
+        targets = np.arange(len(starts)) * length * itemsize
+        self.pool.copy([(result.slot, self.slot, targets, starts * itemsize, length * itemsize)])
+        return result
 
     def __array__(self, dtype: np.dtype[Any] | None = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -79,15 +145,16 @@ class DeviceArray(NDArrayOperatorsMixin):
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
 
     def __reduce__(self) -> NoReturn:
-        # Two arrays over one slot would each give it back.
         raise InputError("a DeviceArray cannot be pickled or copied: call its numpy() first")
-
-    def __del__(self) -> None:
-        self.pool.give_back(self.slot)
 
 
 def _downloaded(value: object) -> object:
     return value.numpy() if isinstance(value, DeviceArray) else value
+
+
+def empty(pool: "ArrayPool", shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
+    slot = pool.take(math.prod(shape) * dtype.itemsize)
+    return DeviceArray(Lease(pool, slot), slot, shape, dtype)
 
 
 def join(
@@ -96,5 +163,8 @@ def join(
     """A new array with the elements of all parts, end to end. They have one type."""
     if any(isinstance(part, DeviceArray) and part.pool is not pool for part in parts):
         raise InputError("an input is on another device: pass its numpy() instead")
-    sources = [(x.slot, x.nbytes) if isinstance(x, DeviceArray) else x for x in parts]
-    return DeviceArray(pool, pool.concatenate(sources), shape, parts[0].dtype)
+    parts = [x.compact() if isinstance(x, DeviceArray) else x for x in parts]
+    slot = pool.concatenate(
+        [(x.slot, x.nbytes) if isinstance(x, DeviceArray) else x for x in parts]
+    )
+    return DeviceArray(Lease(pool, slot), slot, shape, parts[0].dtype)

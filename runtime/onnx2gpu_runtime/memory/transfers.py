@@ -3,6 +3,9 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
 
 from .. import threads
 from ..plan import Array
@@ -13,6 +16,16 @@ from ..vulkan.vk import lib
 from .allocator import Allocator, MemoryUsage
 
 _STAGING_BYTES = 4 << 20
+
+
+class Copy(NamedTuple):
+    """Spans of one length, each at an offset in two regions."""
+
+    target: Region
+    source: Region
+    target_offsets: "Array | int"
+    source_offsets: "Array | int"
+    nbytes: int
 
 
 class Transfers:
@@ -45,12 +58,15 @@ class Transfers:
                     commands.copy(Region(staging, 0), there, len(piece))
                 threads.copy(piece, staging.view(0, len(piece)))
 
-    def copy(self, copies: Iterable[tuple[Region, Region, int]]) -> None:
-        """Each is a target, a source and a number of bytes. No target overlaps another region."""
+    def copy(self, copies: Iterable[Copy]) -> None:
+        """No target overlaps another span."""
         self._context.ensure_ready()
         with self._lock, self._stream.once() as commands:
-            for target, source, nbytes in copies:
-                commands.copy(target, source, nbytes)
+            for target, source, target_offsets, source_offsets, nbytes in copies:
+                offsets = source.offset + source_offsets, target.offset + target_offsets
+                spans = np.stack(np.broadcast_arrays(*offsets, nbytes), -1).reshape(-1, 3)
+                if nbytes and len(spans):
+                    commands.copy_spans(target.block, source.block, spans)
 
     def fill(self, block: Block, byte: int) -> None:
         if block.mapped is not None:

@@ -40,8 +40,14 @@ class Program:
             role: np.flatnonzero([buffer.role is role for buffer in plan.buffers]) for role in Role
         }
         """Indices into the plan's buffers."""
+        cached_inputs = {position for caches in plan.caches for position in caches.inputs}
+        cached_outputs = {position for caches in plan.caches for position in caches.outputs}
+        self.plain_inputs = [i for i in range(len(plan.inputs)) if i not in cached_inputs]
+        """Positions, of those that are no caches."""
         self.device_outputs = [
-            index for index in plan.outputs if plan.buffers[index].role is Role.DEVICE_OUTPUT
+            (position, index)
+            for position, index in enumerate(plan.outputs)
+            if plan.buffers[index].role is Role.DEVICE_OUTPUT and position not in cached_outputs
         ]
         self.host_outputs = [
             (position, index)

@@ -11,18 +11,17 @@ from .. import threads
 from ..devices.device import Device
 from ..errors import Error, InputError
 from ..memory.arrays import DeviceArray
-from ..plan import Array, Extents, Reported, Role
+from ..plan import Array, Extents, Reported
 from ..threads import LARGE_BYTES
 from ..vulkan.commands import Commands, Stream
 from . import lending, profiler
 from .areas import Areas, Arrangement
+from .call import Call, Tensor
 from .launch import Launch
 from .lending import Lender, Loan
 from .program import Program
 
 MAX_RECORDINGS = 128
-
-Tensor = Array | DeviceArray
 
 
 class _Recording(NamedTuple):
@@ -67,13 +66,8 @@ class Workspace:
             if stream is None or self._status_unknown or context.unsettled or context.failure:
                 stream = self._recover()
 
-            key: tuple[object, ...] = (program, extents)
-            for position, tensor in enumerate(inputs):
-                if type(tensor) is DeviceArray:
-                    key += (position, tensor.slot.serial)
-            arrays = self._new_arrays(program, extents) if program.device_outputs else {}
-            for array in arrays.values():
-                key += (array.slot.serial,)
+            call = Call(program, extents, inputs)
+            key = call.key
             loans: dict[int, Loan] = {}
             for position, index in program.host_outputs:
                 nbytes = extents.nbytes[index]
@@ -84,29 +78,31 @@ class Workspace:
                         key += (("lent", loan.serial),)
             recording = self._recordings.get(key)
             if recording is None:
-                recording = self._record(stream, key, program, extents, inputs, arrays, loans)
+                recording = self._record(stream, key, program, extents, call, loans)
             else:
                 self._recordings.move_to_end(key)
             launch, submissions = recording
 
-            _write_inputs(launch, inputs)
+            _write_inputs(launch, program, inputs)
             self._status_unknown = True
+            meanwhile = call.add_caches if program.plan.caches else None
             for commands in submissions:
-                stream.run(commands)
+                stream.run(commands, meanwhile)
+                meanwhile = None
             if not launch.all_clear.startswith(launch.status):
                 raise Reported(launch.reports())
             self._status_unknown = False
 
-            results: list[Tensor] = []
-            for position, view in enumerate(launch.outputs):
-                if view is None:
-                    results.append(arrays[program.plan.outputs[position]])
-                elif position in loans:
-                    results.append(loans[position].array)
+            results = call.results
+            for position, _ in program.host_outputs:
+                view = launch.outputs[position]
+                assert view is not None
+                if position in loans:
+                    results[position] = loans[position].array
                 elif into is None and view.nbytes < LARGE_BYTES:
-                    results.append(view.copy())
+                    results[position] = view.copy()
                 else:
-                    results.append(_copy_out(view, None if into is None else into[position]))
+                    results[position] = _copy_out(view, None if into is None else into[position])
             return results
 
     def profile(
@@ -118,9 +114,9 @@ class Workspace:
         self._context.ensure_ready()
         with self._lock:
             stream = self._recover()
-            arrays = self._new_arrays(program, extents)
-            launch = self._bind(stream, program, extents, inputs, arrays)
-            _write_inputs(launch, inputs)
+            call = Call(program, extents, inputs)
+            launch = self._bind(stream, program, extents, call)
+            _write_inputs(launch, program, inputs)
             self._status_unknown = True
             count = len(program.plan.dispatches)
             return profiler.time_dispatches(self._context, stream, launch, count, repeats)
@@ -143,29 +139,17 @@ class Workspace:
         self._status_unknown = False
         return self._stream
 
-    def _new_arrays(self, program: Program, extents: Extents) -> dict[int, DeviceArray]:
-        """The outputs that stay on the device, by buffer."""
-        pool, plan = self._device.arrays, program.plan
-        return {
-            index: DeviceArray(
-                pool, pool.take(extents.nbytes[index]), shape, plan.buffers[index].dtype
-            )
-            for index, shape in zip(plan.outputs, extents.output_shapes, strict=True)
-            if plan.buffers[index].role is Role.DEVICE_OUTPUT
-        }
-
     def _record(
         self,
         stream: Stream,
         key: tuple[object, ...],
         program: Program,
         extents: Extents,
-        inputs: Sequence[Tensor],
-        outputs: dict[int, DeviceArray],
+        call: Call,
         loans: dict[int, Loan],
     ) -> _Recording:
         self._forget(stream, keep=MAX_RECORDINGS - 1)
-        launch = self._bind(stream, program, extents, inputs, outputs)
+        launch = self._bind(stream, program, extents, call)
         lent = {program.plan.outputs[position]: loan.region for position, loan in loans.items()}
         recording = self._recordings[key] = _Recording(launch, launch.record(stream, lent))
         self.recorded += 1
@@ -176,24 +160,16 @@ class Workspace:
         stream: Stream,
         program: Program,
         extents: Extents,
-        inputs: Sequence[Tensor],
-        outputs: dict[int, DeviceArray],
+        call: Call,
     ) -> Launch:
         if program.device is not self._device:
             raise InputError("the program was built for another device")
-        regions = {index: array.slot.region for index, array in outputs.items()}
-        host_inputs = []
-        for index, tensor in zip(program.plan.inputs, inputs, strict=True):
-            if not isinstance(tensor, DeviceArray):
-                host_inputs.append(index)
-            elif tensor.pool is not self._device.arrays:
-                raise InputError("an input is on another device: pass its numpy() instead")
-            elif tensor.slot.nbytes < extents.nbytes[index]:
-                raise InputError(f"an array of shape {tensor.shape} is smaller than planned")
-            else:
-                regions[index] = tensor.slot.region
-
+        slots = call.slots()
+        host_inputs = [index for index in program.plan.inputs if index not in slots]
         arrangement = Arrangement(program, extents, host_inputs)
+        for index, slot in slots.items():  # The extents of what changes at every call have room.
+            arrangement.nbytes[index] = min(extents.nbytes[index], slot.nbytes)
+        regions = {index: slot.region for index, slot in slots.items()}
         if self._areas.outgrown_by(arrangement):
             self._forget(stream, keep=0)
         self._areas.make_room(arrangement)
@@ -205,9 +181,9 @@ class Workspace:
                 stream.recycle(commands)
 
 
-def _write_inputs(launch: Launch, inputs: Sequence[Tensor]) -> None:
-    for position, tensor in enumerate(inputs):
-        if isinstance(tensor, DeviceArray):
+def _write_inputs(launch: Launch, program: Program, inputs: Sequence[Tensor]) -> None:
+    for position in program.plain_inputs:
+        if isinstance(tensor := inputs[position], DeviceArray):
             continue
         view = launch.inputs[position]
         if view is None or view.shape != tensor.shape:

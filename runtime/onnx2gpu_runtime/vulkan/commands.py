@@ -1,11 +1,14 @@
 """Command buffers: recording them, submitting them and waiting for them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
+import numpy as np
+
+from ..plan import Array
 from . import vk
-from .buffers import Region
+from .buffers import Block, Region
 from .context import Context
 from .vk import NULL, CData, ffi, lib
 
@@ -62,6 +65,12 @@ class Commands:
         span = ffi.new("VkBufferCopy *", (source.offset, target.offset, nbytes))
         lib.vkCmdCopyBuffer(self.raw, source.block.buffer, target.block.buffer, 1, span)
 
+    def copy_spans(self, target: Block, source: Block, spans: Array) -> None:
+        """Each row of `spans` is an offset in the source, one in the target, and a byte count."""
+        rows = np.ascontiguousarray(spans, np.uint64)
+        pointer = ffi.from_buffer("VkBufferCopy[]", rows)
+        lib.vkCmdCopyBuffer(self.raw, source.buffer, target.buffer, len(rows), pointer)
+
 
 class Stream:
     """Runs command buffers one at a time, for one thread at a time."""
@@ -108,8 +117,8 @@ class Stream:
         finally:
             self.recycle(commands)
 
-    def run(self, commands: Commands) -> None:
-        """Submit and wait. The caller has made sure that the context is ready."""
+    def run(self, commands: Commands, meanwhile: Callable[[], object] | None = None) -> None:
+        """Submit, call `meanwhile`, and wait. The context must be ready."""
         context = self._context
         device, fence = context.raw, self._fence.raw
         try:
@@ -118,6 +127,8 @@ class Stream:
                 with context.queue_lock:
                     result = _queue_submit(context.queue, 1, commands.submission, fence)
             if not result:
+                if meanwhile:
+                    meanwhile()
                 deadline = perf_counter() + self._poll_seconds
                 while (result := _fence_status(device, fence)) == _NOT_READY:
                     if perf_counter() > deadline:

@@ -1,0 +1,26 @@
+"""Attention as one node, which no kernel ever stores the scores of."""
+
+from onnx2gpu.graph.tensor import Tensor
+
+
+class Scores(Tensor):
+    """Stands for the products of queries and keys, in the logits of an `Attention`."""
+
+
+class Attention(Tensor):
+    """The softmax of some logits along the keys, times the values.
+
+    Args:
+        queries: [..., M, D].
+        keys: [..., N, D].
+        values: [..., E, N].
+        logits: [..., M, N]. An elementwise function of `Scores`, and of masks or biases.
+        limit: If given, broadcasts to [..., M, 1]. From that key on a query's logits are minus
+            infinity, so kernels need not read those keys.
+    """
+
+    def __init__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, logits: Tensor, *limit: Tensor
+    ) -> None:
+        shape = (*logits.shape[:-1], values.shape[-2])
+        super().__init__(shape, values.dtype, queries, keys, values, logits, *limit)

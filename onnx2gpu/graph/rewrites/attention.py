@@ -1,0 +1,129 @@
+"""Recognises attention, however it was spelled."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from onnx2gpu.graph.attention import Attention, Scores
+from onnx2gpu.graph.contraction import MatMul, Packed
+from onnx2gpu.graph.dtypes import INT32, is_float
+from onnx2gpu.graph.movement import Iota
+from onnx2gpu.graph.reduction import Softmax
+from onnx2gpu.graph.rewrites.rewriter import rewrite
+from onnx2gpu.graph.sizes import same, same_shape
+from onnx2gpu.graph.speculation import FINITE, may_assume
+from onnx2gpu.graph.tensor import Constant, Elementwise, Tensor, ancestry, apply
+
+MAX_LOGIT_NODES = 32
+"""Between the scores and the softmax."""
+
+
+class Match(NamedTuple):
+    scores: MatMul
+    logits: Tensor
+    inside: list[Tensor]
+    """All from the scores up to the weights."""
+    hides_nan: bool
+
+
+def fuse_attention(
+    outputs: Sequence[Tensor], has_kernel: Callable[[MatMul, MatMul], bool]
+) -> list[Tensor]:
+    """`has_kernel` tells from the two products whether the device can run them as one."""
+    order = ancestry(outputs)
+    users: dict[Tensor, set[Tensor | None]] = defaultdict(set, {x: {None} for x in outputs})
+    for node in order:
+        for x in node.inputs:
+            users[x].add(node)
+    results = {
+        node
+        for node in order
+        if isinstance(node, MatMul)
+        and (match := _match(node))
+        and all(users[x] <= {*match.inside, node} for x in match.inside)
+        and has_kernel(match.scores, node)
+    }
+    return rewrite(outputs, _fused, only=results)
+
+
+def _match(result: Tensor) -> Match | None:
+    """If a product multiplies a softmax of scores by values."""
+    weights = result.inputs[0]
+    if not isinstance(weights, Packed):
+        return None
+    softmax = _before_hiding_nan(converted := _unconverted(weights.inputs[0]))
+    if not isinstance(softmax, Softmax) or softmax.axes != (softmax.rank - 1,):
+        return None
+    logits, visits = softmax.logits, itertools.count()
+
+    def is_outside(x: Tensor) -> bool:
+        return not isinstance(x, Elementwise) or not same_shape(x.shape, softmax.shape)
+
+    def is_end(x: Tensor) -> bool:
+        """A residual stream is elementwise all the way back to the model's input."""
+        return next(visits) > MAX_LOGIT_NODES or is_outside(x)
+
+    chain = [logits] if is_outside(logits) else ancestry([logits], is_end)
+    products = [x for x in chain if isinstance(x, MatMul) and same_shape(x.shape, softmax.shape)]
+    if len(products) != 1 or len(chain) > MAX_LOGIT_NODES:
+        return None
+    (scores,) = products
+    if not same_shape(scores.shape[:-1], result.shape[:-1]):
+        return None
+    inside: list[Tensor] = [scores]
+    for x in ancestry([weights], lambda x: x.serial <= scores.serial):
+        if any(source in inside for source in x.inputs):
+            inside.append(x)
+    before_softmax = [x for x in inside[1:] if x.serial <= logits.serial]
+    is_pointwise = all(x in chain and not is_outside(x) for x in before_softmax)
+    return Match(scores, logits, inside, softmax is not converted) if is_pointwise else None
+
+
+def _unconverted(x: Tensor) -> Tensor:
+    while isinstance(x, Elementwise) and x.function in ("cast", "round_cast") and is_float(x.dtype):
+        x = x.inputs[0]
+    return x
+
+
+def _before_hiding_nan(x: Tensor) -> Tensor:
+    """PyTorch exports a softmax as `where(isnan(y), 0, y)`, which is `y` for finite results."""
+    match x:
+        case Elementwise(function="where", inputs=(Elementwise(function="isnan") as test, _, y)):
+            if test.inputs[0] is y and may_assume(FINITE):
+                return _unconverted(y)
+    return x
+
+
+def _fused(result: Tensor) -> Tensor:
+    if not (match := _match(result)):  # Fusing an earlier one has changed its surroundings.
+        return result
+    scores = Scores(match.scores.shape, match.scores.dtype)
+    scores.origin = match.scores.origin
+    twins: dict[Tensor, Tensor] = {match.scores: scores}
+    for x in match.inside[1:]:
+        if x.serial <= match.logits.serial:
+            twins[x] = x.with_inputs([twins.get(y, y) for y in x.inputs])
+    queries, keys = match.scores.inputs
+    logits = twins[match.logits]
+    fused = Attention(queries, keys, result.inputs[1], logits, *_limit(logits))
+    return apply("expect_finite", fused) if match.hides_nan else fused
+
+
+def _limit(logits: Tensor) -> tuple[Tensor, ...]:
+    """If the logits end in `where(key < limit, ..., -inf)`, that limit."""
+    match logits:
+        case Elementwise(
+            function="where",
+            inputs=(
+                Elementwise(function="less", inputs=(Iota() as key, limit)),
+                _,
+                Constant() as fill,
+            ),
+        ):
+            is_by_query = limit.dtype == INT32 and (not limit.rank or same(limit.shape[-1], 1))
+            is_hiding = same(fill.size, 1) and fill.load().item() == -math.inf
+            if is_by_query and is_hiding and same(key.size, logits.shape[-1]):
+                return (limit,)
+    return ()

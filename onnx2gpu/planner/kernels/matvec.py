@@ -1,0 +1,44 @@
+"""The product of a few rows and a matrix of weights."""
+
+from collections.abc import Sequence
+
+from onnx2gpu.graph.contraction import MatMul, MatVec
+from onnx2gpu.graph.dtypes import UINT32
+from onnx2gpu.graph.quantized import Dequantize
+from onnx2gpu.graph.sizes import ceil_div
+from onnx2gpu.graph.tensor import Tensor
+from onnx2gpu.planner.costs.matvec import LANES, Problem, candidates
+from onnx2gpu.planner.kernels.family import Ranked
+from onnx2gpu.planner.mma import engine_for
+from onnx2gpu.planner.mma.engine import Engine
+from onnx2gpu.planner.options import Options
+from onnx2gpu.planner.spec import KernelSpec
+
+
+def engine(anchors: Sequence[Tensor], nodes: Sequence[str], options: Options) -> Engine | None:
+    """The one that a product of many rows would have, so that both read one copy of the weights."""
+    (node,) = anchors
+    if not options.in_half(node.dtype, nodes):
+        return None
+    a, weights = node.inputs
+    return engine_for(MatMul(a, weights), True, options.capabilities)
+
+
+def rank(spec: KernelSpec) -> Ranked:
+    products = [x for x in spec.anchors if isinstance(x, MatVec)]
+    (rows, columns), weights = map(int, products[0].shape), products[0].inputs[1]
+    blocks = quantized_blocks(products[0])
+    stored = spec.operands.get(weights)
+    bits = 8 * (stored or weights).dtype.itemsize if blocks is None else blocks.bits
+    vectors, stages = ceil_div(int(weights.shape[1]), LANES), len(spec.anchors) - len(products)
+    problem = Problem(rows, columns, vectors, bits, len(products), stages)
+    return Ranked(problem, candidates(problem, spec.options.target))
+
+
+def quantized_blocks(product: MatVec) -> Dequantize | None:
+    """Its weights, if a vector of them is whole words of codes with one scale."""
+    (weights,) = product.inputs[1].inputs
+    if not isinstance(weights, Dequantize) or weights.inputs[0].dtype != UINT32:
+        return None
+    is_whole = all(n % LANES == 0 for n in (weights.block, int(weights.shape[1])))
+    return weights if is_whole and weights.codes_per_word <= LANES else None
