@@ -127,8 +127,10 @@ void run() {
     if (row >= ROWS) return;
 {% if checks_rows %}
     if (worker == 0) {
-        bool is_magnified[WIDTH] = magnified(row);
-        [[unroll]] for (int i = 0; i < WIDTH; i++) report_magnified(is_magnified[i]);
+        // The mean over neighbouring channels, as trained networks have a few nearly flat ones.
+        float errors[WIDTH] = row_errors(row), total = 0.0;
+        [[unroll]] for (int i = 0; i < WIDTH; i++) total += errors[i];
+        report_magnified(total > WIDTH);
     }
 {% endif %}
 {% if stores_rows %}

@@ -12,6 +12,7 @@ from onnx2gpu_runtime.devices.device import open_device
 from onnx2gpu_runtime.vulkan.compiler import to_spirv
 from tests.oracle import (
     Example,
+    booleans,
     check,
     configurations,
     const,
@@ -107,7 +108,16 @@ def test_what_the_model_shows_to_need_float32(row):
         "tiny-but-clipped": conv(node("Clip", conv(normal(1, 8, 7, 7, scale=1e-7)), 0.0, 6.0)),
         "large-mean": node("LayerNormalization", node("Add", product(rows()), 300.0), ONES),
         "large-mean-spelled-out": spelled_out_norm(node("Add", product(rows()), -300.0)),
+        "large-mean-of-channels": node(
+            "InstanceNormalization",
+            node("Add", conv(normal(1, 8, 9, 9)), 300.0),
+            *[const(np.ones(8, np.float32))] * 2,
+        ),
         "large-logits": node("Softmax", node("Add", product(rows()), 1000.0)),
+        "large-log-logits": node("LogSoftmax", node("Add", product(rows()), 1000.0)),
+        "large-logits-in-long-rows": node(
+            "Softmax", node("Add", product(normal(2100, WIDTH)), 1000.0), axis=0
+        ),
         "tiny-row": node("LpNormalization", two_products(quiet_row())),
     }
 )
@@ -155,6 +165,14 @@ def test_a_deep_model_is_repaired_with_a_few_plans(scale):
     for _ in range(8):
         x = node("LayerNormalization", two_products(node("Mul", x, scale)), ONES, epsilon=0.0)
     assert segments(check(x, precision="fp16")).planned <= 4
+
+
+def test_a_product_with_no_binding_to_report_through_is_not_rounded(monkeypatch):
+    device = open_device()
+    monkeypatch.setattr(device, "capabilities", replace(device.capabilities, max_bindings=4))
+    x = rows(1e6)
+    scores = node("MatMul", x, node("Transpose", x))
+    check(node("Where", booleans(8, 8), scores, const(normal(8))), precision="fp16")
 
 
 @pytest.fixture

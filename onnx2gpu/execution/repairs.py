@@ -79,6 +79,6 @@ class Repairs:
     ) -> frozenset[str]:
         wide = failed.union(others)
         message = "Half precision is too narrow for %s: using float32 there and in %d nodes nearby"
-        logger.info(message, sorted(failed), len(wide - failed))
+        logger.info(message, sorted(failed), len(wide - failed - self.options.wide))
         self.adopt(wide, half)
         return wide

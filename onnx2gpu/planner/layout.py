@@ -5,6 +5,7 @@ must. A conversion gets a kernel only where a product would repeat that for long
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 
 from onnx2gpu.graph.caches import Append
@@ -42,7 +43,11 @@ def place(fusion: Fusion, roles: Mapping[Tensor, Role], options: Options) -> lis
         body = tuple(x for x in ancestors if x is result or not (x in storages or _is_weight(x)))
         anchors, nodes = anchors_of(body), deciding_nodes(body)
         family = family_of(anchors)
-        engine = FAMILIES[family].engine(anchors, nodes, options)
+        bindings = len(ancestors) - len(body) + _RESULT_AND_STATUS
+        can_report = bindings <= options.capabilities.max_bindings
+        # What cannot report that a value is out of range must not round it.
+        allowed = options if can_report else replace(options, wide=frozenset(nodes))
+        engine = FAMILIES[family].engine(anchors, nodes, allowed)
         layout = engine.weight_layout if engine else None
         sliced = {x for anchor in anchors for x in anchor.inputs}
         operands = {
@@ -50,7 +55,6 @@ def place(fusion: Fusion, roles: Mapping[Tensor, Role], options: Options) -> lis
             for x in ancestors
             if x is not result and (x in storages or _is_weight(x))
         }
-        can_report = len(operands) + _RESULT_AND_STATUS <= options.capabilities.max_bindings
         readers = (x for x in (result, *fusion.users[result]) if isinstance(x, Packed))
         return Kernel(
             family,
@@ -59,7 +63,7 @@ def place(fusion: Fusion, roles: Mapping[Tensor, Role], options: Options) -> lis
             fusion.chains.get(result, ()),
             options,
             roles.get(result, Role.SCRATCH),
-            may_halve=can_report and options.in_half(result.dtype, nodes),
+            may_halve=allowed.in_half(result.dtype, nodes),
             wanted_axis=next((x.axis for x in readers), None),
             engine=engine,
         )

@@ -11,13 +11,15 @@ from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32
 from onnx2gpu.graph.half import SMALLEST_NORMAL
 from onnx2gpu.graph.reduction import Reduce
 from onnx2gpu.graph.sizes import product, same, same_shape
-from onnx2gpu.graph.tensor import Constant, Elementwise, Tensor, cast
+from onnx2gpu.graph.tensor import Constant, Elementwise, Tensor, cast, where
 from onnx2gpu.planner.fusion.partition import INLINE
 from onnx2gpu.planner.storage import Storage
 from onnx2gpu_runtime.plan import Role
 
-MAX_OFFSET = 48
-"""Rounding a row to half errs by 1% of its spread if it lies so many spreads from zero."""
+MAX_OFFSET = 32
+"""A row so many standard deviations from zero is rounded to half by up to 1% of one."""
+MAX_LOGIT = 64
+"""Rounding larger logits to half changes their weights by more than 1%."""
 _MASKED = -4096
 """A row of logits that is all below this is padding."""
 
@@ -27,35 +29,38 @@ def deciding_nodes(body: Sequence[Tensor]) -> list[str]:
     return [x.origin for x in body if x is body[-1] or not isinstance(x, INLINE)]
 
 
-def magnified_rows(body: Sequence[Tensor], operands: Mapping[Tensor, Storage]) -> Tensor | None:
-    """For each row that a kernel normalises, whether that lays bare the rounding of an operand."""
+def row_errors(body: Sequence[Tensor], operands: Mapping[Tensor, Storage]) -> Tensor | None:
+    """For each row that a kernel normalises, the squared error that an operand in half leaves.
+
+    It is 1 at the limit of what is acceptable.
+    """
     if not any(x.dtype == FLOAT16 and x.role is Role.SCRATCH for x in operands.values()):
         return None
-    stages = (x for x in body if isinstance(x, Reduce) and x.dtype in (FLOAT16, FLOAT32))
-    tests = [test for stage in stages for test in _tests(stage, body)]
-    return functools.reduce(operator.or_, tests) if tests else None
+    sums = (x for x in body if isinstance(x, Reduce) and x.combiner == "add")
+    errors = [error for x in sums if x.dtype in (FLOAT16, FLOAT32) for error in _errors(x, body)]
+    return functools.reduce(operator.add, errors) if errors else None
 
 
-def _tests(stage: Reduce, body: Sequence[Tensor]) -> Iterator[Tensor]:
-    total = cast(stage, FLOAT32)
-    if stage.combiner == "max":
-        exponents = (x for node in body for x in _arguments(node, "exp", body))
-        if any(stage in _arguments(x, "sub", body) for x in exponents):  # a softmax
-            yield (abs(total) > MAX_OFFSET) & (total > _MASKED)
-        return
-    factors = _arguments(stage.inputs[0], "mul", body)
-    if stage.combiner != "add" or len(set(factors)) != 1:
-        return
-    variance = total / product(stage.inputs[0].shape[axis] for axis in stage.axes)
-    epsilon, is_divisor = _after(stage, body)
-    # A rounding error is relative to the value, but is no smaller for subnormal ones.
-    limit = (variance + epsilon) * MAX_OFFSET**2
-    terms = _arguments(factors[0], "sub", body)
-    if terms and same_shape(terms[1].shape, stage.shape):
-        mean = cast(terms[1], FLOAT32)
-        yield mean * mean + SMALLEST_NORMAL**2 > limit
-    elif is_divisor and epsilon * MAX_OFFSET**2 < SMALLEST_NORMAL**2:
-        yield limit < SMALLEST_NORMAL**2
+def _errors(total: Reduce, body: Sequence[Tensor]) -> Iterator[Tensor]:
+    def offset_of(x: Tensor) -> Tensor | None:
+        """What is subtracted from each row to give `x`."""
+        pair = _arguments(x, "sub", body)
+        return cast(pair[1], FLOAT32) if pair and same_shape(pair[1].shape, total.shape) else None
+
+    (terms,) = total.inputs
+    choices = _arguments(terms, "where", body) or [terms]
+    for logits in (x for choice in choices for x in _arguments(choice, "exp", body)):
+        if (peak := offset_of(logits)) is not None:
+            yield where(peak > _MASKED, peak * peak / MAX_LOGIT**2, 0)
+    if len(factors := set(_arguments(terms, "mul", body))) == 1:
+        variance = cast(total, FLOAT32) / product(terms.shape[axis] for axis in total.axes)
+        epsilon, is_divisor = _after(total, body)
+        # A rounding error is relative to the value, but is no smaller for subnormal ones.
+        limit = (variance + epsilon) * MAX_OFFSET**2
+        if (mean := offset_of(*factors)) is not None:
+            yield (mean * mean + SMALLEST_NORMAL**2) / limit
+        elif is_divisor and epsilon * MAX_OFFSET**2 < SMALLEST_NORMAL**2:
+            yield SMALLEST_NORMAL**2 / limit
 
 
 def _arguments(x: Tensor, function: str, body: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -14,7 +14,7 @@ from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.planner.costs.reduce import BATCH, ReduceTile, prologue_workers
 from onnx2gpu.planner.kernels.reduce import revisits_rows, rows_of, subgroup_of
 from onnx2gpu.planner.kernels.rows import Rows
-from onnx2gpu.planner.precision import magnified_rows
+from onnx2gpu.planner.precision import row_errors
 from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.storage import Storage
 from onnx2gpu.planner.values import Provided, Value
@@ -49,11 +49,13 @@ def write(spec: KernelSpec) -> Iterator[Code]:
         function = Function(source, "store", ["row"], rows.result_lane, rows.width)
         write_epilogue(spec, function, provided, rows.result_position, (), rows.rows.mask)
 
-    if (magnified := magnified_rows(spec.body, spec.operands)) is not None:
+    can_report = source.bindings < spec.capabilities.max_bindings
+    errors = row_errors(spec.body, spec.operands) if can_report else None
+    if errors is not None:
         source.enable_reports()
-        function = Function(source, "magnified", ["row"], rows.result_lane, rows.width)
+        function = Function(source, "row_errors", ["row"], rows.result_lane, rows.width)
         evaluator = spec.evaluator(provided)
-        function.returns(evaluator.masked(magnified, rows.result_position, rows.rows.mask, False))
+        function.returns(evaluator.masked(errors, rows.result_position, rows.rows.mask, 0))
 
     row_groups, subgroup = ceil_div(rows.rows.count, tile.rows), subgroup_of(spec)
     bindings = {}
@@ -75,7 +77,7 @@ def write(spec: KernelSpec) -> Iterator[Code]:
         batch=1 if spec.capabilities.software else batch,
         software=spec.capabilities.software,
         stores_rows=stores_rows,
-        checks_rows=magnified is not None,
+        checks_rows=errors is not None,
         stages=[_stage(source, stage) for stage in stages],
         split_k=bindings,
         prologue=prologue,

@@ -9,7 +9,7 @@ from onnx2gpu.graph.movement import Reshape
 from onnx2gpu.graph.reduction import Reduce
 from onnx2gpu.graph.sizes import same
 from onnx2gpu.planner.kernels.reduce import revisits_rows
-from onnx2gpu.planner.precision import magnified_rows
+from onnx2gpu.planner.precision import row_errors
 from onnx2gpu.planner.rules.rule import Rule, inlined, path_to_anchor
 from onnx2gpu.planner.spec import KernelSpec
 
@@ -35,7 +35,7 @@ def pattern(producer: KernelSpec, consumer: KernelSpec) -> bool:
             and is_computed_in_float32(x.dtype)
             for x in producer.anchors
         )
-        and magnified_rows(producer.body, producer.operands) is None
+        and row_errors(producer.body, producer.operands) is None
     )
 
 
