@@ -48,9 +48,13 @@ class Decoder:
         return feed
 
     def step(self, tokens: Array, cache: Cache, length: int) -> tuple[Array, Cache]:
-        """The logits, and the cache with `tokens` added."""
+        """The logits, and the cache with `tokens` added. One of fixed size is changed in place."""
         feed = self.feed(tokens, cache, length)
-        logits, *cache = self.session.run(None, feed, on_device=self.presents)
+        if self.has_fixed_cache and isinstance(cache[0], onnx2gpu.DeviceArray):
+            into = dict(zip(self.presents, cache, strict=True))
+            logits, *cache = self.session.run(None, feed, into=into)
+        else:
+            logits, *cache = self.session.run(None, feed, on_device=self.presents)
         return logits, cache
 
 

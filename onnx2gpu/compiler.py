@@ -1,15 +1,16 @@
 """From a graph to an executable, stage by stage. No stage needs a device."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from onnx2gpu.codegen.executable import Executable
 from onnx2gpu.codegen.kernels import generate
 from onnx2gpu.codegen.link import Stage, link
-from onnx2gpu.graph.caches import Append
+from onnx2gpu.graph.caches import Append, Update
 from onnx2gpu.graph.formulas import FormulaTable
 from onnx2gpu.graph.rewrites.appends import append_in_place
 from onnx2gpu.graph.rewrites.subexpressions import merge_subexpressions
+from onnx2gpu.graph.rewrites.updates import update_in_place
 from onnx2gpu.graph.tensor import Input, Tensor
 from onnx2gpu.planner.legalize import legalize
 from onnx2gpu.planner.options import Options
@@ -32,14 +33,17 @@ class Compilation(NamedTuple):
 
 
 def compile_graph(
-    outputs: Mapping[Tensor, Role], options: Options, table: FormulaTable
+    outputs: Mapping[Tensor, Role],
+    options: Options,
+    table: FormulaTable,
+    in_place: Collection[Tensor] = (),
 ) -> Compilation:
     """`outputs` are neither empty nor inputs; each has the role that it leaves the plan in.
 
-    The executable's sizes are added to `table`.
+    The executable's sizes are added to `table`. The updates `in_place` may change their inputs.
     """
     graph = list(outputs)
-    merged = merge_subexpressions(graph)
+    merged = merge_subexpressions(update_in_place(graph, in_place))
     roles = dict(zip(merged, outputs.values(), strict=True))
     on_device = {x for x, role in roles.items() if role is Role.DEVICE_OUTPUT}
     rewritten = legalize(append_in_place(merged, on_device), options)
@@ -48,7 +52,7 @@ def compile_graph(
     order = schedule([code.uses for _, code in dispatches])
     stages: list[Stage] = [[dispatches[number] for number in stage] for stage in order]
 
-    appends = [kernel for kernel in kernels if isinstance(kernel.result, Append)]
+    appends = [kernel for kernel in kernels if isinstance(kernel.result, Append | Update)]
     caches = {kernel.storage: kernel.operands[kernel.result.inputs[0]] for kernel in appends}
     bound = {*caches.values(), *(use.storage for _, code in dispatches for use in code.uses)}
     operands = (operand for kernel in kernels for operand in kernel.bound_operands)

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from onnx2gpu.conversion import ModelSource, check_precision, load_model, load_model_and_files
+from onnx2gpu.execution import device_targets
 from onnx2gpu.execution.feeds import check_names, checked, port_kinds
 from onnx2gpu.execution.results import Request, Targets, on_the_device, owned, request
 from onnx2gpu.execution.streaming import in_order, snapshot
@@ -28,6 +29,7 @@ logger = logging.getLogger("onnx2gpu")
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
 _NOTHING: frozenset[str] = frozenset()
+_NO_TARGETS: tuple[Mapping[str, Array], Mapping[str, DeviceArray]] = {}, {}
 
 
 @dataclass(frozen=True)
@@ -106,32 +108,39 @@ class Session:
         input_feed: Mapping[str, Any],
         *,
         on_device: bool | Collection[str] = False,
-        into: Mapping[str, Array] | None = None,
+        into: Mapping[str, Array | DeviceArray] | None = None,
     ) -> list[Any]:
         """Compute outputs, as new NumPy arrays unless the keywords say otherwise.
 
         Args:
             output_names: Those to compute, or None for all.
-            input_feed: By name: arrays, nested lists or `DeviceArray`s. They are never changed.
+            input_feed: By name: arrays, nested lists or `DeviceArray`s. They are not changed,
+                unless `into` names them.
             on_device: The outputs to return as `DeviceArray`s, or True for all.
             into: Arrays to fill and return, by output name. Each has exactly the shape and type
-                of its output, and shares no memory with an input.
+                of its output. A NumPy array shares no memory with an input. A `DeviceArray` may
+                be an input, and a cache of fixed size is then updated in place.
 
         Raises:
             InputError: The arguments are not what the model takes.
         """
         executor = self._executor
-        key = _hashable(output_names), _hashable(on_device)
+        feed, overridden = self._checked(input_feed)
+        key: tuple[Any, ...] = _hashable(output_names), _hashable(on_device)
+        on_host, arrays = _NO_TARGETS if into is None else device_targets.split(into)
+        if arrays:
+            key += tuple(arrays), device_targets.sources_of(arrays, feed)
         if (asked := self._requests.get(key)) is None:
             asked = self._requests[key] = request(executor, *key)
-        feed, overridden = self._checked(input_feed)
         seen = set(map(id, feed.values()))
-        targets = None if into is None else Targets(into, asked, feed.values())
+        targets = Targets(on_host, asked, feed.values()) if on_host else None
         values = executor.run(asked.body, feed, overridden, targets)
+        if arrays:
+            values = device_targets.fill(executor, arrays, asked.names, values)
         if into is None and not asked.on_device and not asked.four_bit:
             return [owned(executor, value, seen) for value in values]
 
-        seen.update(map(id, (into or {}).values()))
+        seen.update(map(id, on_host.values()))
         results = []
         for name, value in zip(asked.names, values, strict=True):
             if name in asked.on_device:
@@ -262,7 +271,7 @@ class Session:
         self._device_index, self._precision, self._tune = index, precision, tune
         logger.debug("Opening a model on %s in %s", device.info.name, self.precision)
         options = Options(device.capabilities, half=self.precision == "fp16")
-        self._requests: dict[tuple[object, object], Request] = {}
+        self._requests: dict[tuple[object, ...], Request] = {}
         executor = self._executor = Executor(model, device, options, tune)
         return executor
 

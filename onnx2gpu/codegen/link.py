@@ -29,7 +29,7 @@ def link(
     capabilities: Capabilities,
     table: FormulaTable,
 ) -> Executable:
-    """`caches` has, for each output that grows in place, the input that it continues."""
+    """`caches` has, for each output that is written in place, the input that it continues."""
     codes = [code for stage in stages for _, code in stage]
     used = dict.fromkeys([*(use.storage for code in codes for use in code.uses), *inputs])
     numbers = {storage: number for number, storage in enumerate(used)}
@@ -48,6 +48,11 @@ def link(
         outputs=tuple(numbers[x] for x in outputs),
         part_bytes=capabilities.max_binding_bytes,
         caches=tuple(growing.values()),
+        updates=tuple(
+            (inputs.index(caches[x]), number)
+            for number, x in enumerate(outputs)
+            if x in caches and not isinstance(x.layout, GrowingLayout)
+        ),
     )
     nbytes = [_nbytes(storage, len(live)) for storage in numbers]
     return Executable(
@@ -99,9 +104,8 @@ def _cache_groups(
     """By their length and by how many entries a call adds."""
     groups: dict[tuple[Size, Size], list[tuple[int, int, int]]] = defaultdict(list)
     for number, output in enumerate(outputs):
-        if cache := caches.get(output):
-            assert isinstance(output.layout, GrowingLayout)
-            axis = output.layout.growing_axis
+        if isinstance(output.layout, GrowingLayout):
+            cache, axis = caches[output], output.layout.growing_axis
             lengths = cache.shape[axis], output.shape[axis] - cache.shape[axis]
             groups[lengths].append((inputs.index(cache), number, axis))
     return {lengths: Caches(*zip(*group, strict=True)) for lengths, group in groups.items()}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnx2gpu.execution.caches import cache_axes
+from onnx2gpu.execution.caches import cache_axes, counters, written_inputs
 from onnx2gpu.execution.signature import ARRAYS, Signature, form_of, numbers_of
 from onnx2gpu.execution.values import SharedList, Value
 from onnx2gpu.graph.caches import Cache
@@ -36,6 +36,8 @@ class Habits:
     """The inputs that calls append to, and their axes."""
     sequences: dict[str, int] = field(default_factory=dict)
     """In a model with caches, the other inputs and the axes that count their tokens."""
+    counters: set[str] = field(default_factory=set)
+    """Small inputs whose elements are lengths that grow in each call."""
 
     def note(self, name: str, axes: Mapping[int, object]) -> None:
         if (known := self.open_axes.setdefault(name, {})) is not None:
@@ -110,7 +112,8 @@ class Arguments:
             return value
         if name in self.pinned:
             symbols = np.empty(value.size, object)
-            symbols[:] = [self.scope.symbol(number) for number in numbers_of(value)]
+            grows = name in self._habits.counters
+            symbols[:] = [self.scope.symbol(x, is_live=grows) for x in numbers_of(value)]
             formulas = constant(symbols.reshape(value.shape), value.dtype)
             return formulas if value.size <= MAX_PINNED else KnownInput(formulas)
         whole = self._whole_sequence(name, value.shape)
@@ -121,23 +124,31 @@ class Arguments:
 
     def _length(self, name: str, shape: tuple[int, ...], axis: int, whole: Size | None) -> Size:
         is_cached = self._habits.caches.get(name) == axis
-        symbol = self.scope.symbol(shape[axis], least=0, is_live=is_cached)
+        grows = is_cached or (whole is None and self._is_mask_length(name, shape, axis))
+        symbol = self.scope.symbol(shape[axis], least=0, is_live=grows)
         if whole is not None and axis == self._habits.sequences[name]:
             require(symbol == whole)
             return whole
         if name in self._habits.caches and axis and not is_cached:
             return int(symbol)  # Some exporters leave even the width of a head open.
         label = _CACHED if is_cached else self._habits.label(name, shape, axis)
-        if label is None or symbol < 1 or (not is_cached and self._is_fixed_in_a_step(shape[axis])):
+        if label is None or symbol < 1 or (not grows and self._is_fixed_in_a_step(shape[axis])):
             return int(symbol)
         length = self._lengths.setdefault((label, shape[axis]), symbol)
         require(symbol == length)
         return length
 
+    def _is_mask_length(self, name: str, shape: tuple[int, ...], axis: int) -> bool:
+        """Beside a cache of fixed size, it is the mask that grows."""
+        is_by_token = len(shape) == 2 and self._habits.sequences.get(name) == axis
+        return is_by_token and self._new is not None and shape[axis] > self._new[1]
+
     def _is_fixed_in_a_step(self, length: int) -> bool:
         """A decoder spends its time on single tokens, for which kernels need their rows fixed."""
         is_step = self._new is not None and self._new[1] == 1
-        return bool(self._habits.caches) and length <= (MAX_STEP_BATCH if is_step else 1)
+        return bool(self._habits.caches or self._habits.sequences) and length <= (
+            MAX_STEP_BATCH if is_step else 1
+        )
 
     def _whole_sequence(self, name: str, shape: tuple[int, ...]) -> Size | None:
         """The cached and the new tokens together, if an input is as long, as a mask is."""
@@ -166,10 +177,11 @@ class Arguments:
 
 
 def declared_habits(model: Model) -> Habits:
-    habits = Habits(caches=cache_axes(model))
+    habits = Habits(caches=cache_axes(model), counters=counters(model))
+    caches = written_inputs(model).union(habits.caches)
     for port in model.inputs:
         is_by_token = len(port.shape or ()) in (2, 3) and not port.containers
-        if is_by_token and habits.caches and port.name not in habits.caches:
+        if is_by_token and caches and port.name not in caches:
             habits.sequences[port.name] = 1
         if port.shape is None or port.containers:
             habits.open_axes[port.name] = None

@@ -1,9 +1,11 @@
 """Compiles a trace into a segment."""
 
 from onnx2gpu.compiler import Compilation, compile_graph
+from onnx2gpu.execution.bodies import InPlace
 from onnx2gpu.execution.fixed import describe, is_lazy_weight
 from onnx2gpu.execution.segment import Argument, Evaluated, Fixed, Output, Segment, Source
 from onnx2gpu.execution.splitting import Trace
+from onnx2gpu.graph.caches import Update
 from onnx2gpu.graph.formulas import FormulaTable
 from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Sizes, Tensor
 from onnx2gpu.importer.tracer import Opaque, Traced
@@ -12,7 +14,7 @@ from onnx2gpu_runtime.plan import Role
 
 
 def assemble(
-    trace: Trace, wanted_on_host: frozenset[str], options: Options
+    trace: Trace, wanted_on_host: frozenset[str], options: Options, in_place: InPlace = ()
 ) -> tuple[Segment, Compilation]:
     arguments, table = trace.arguments, FormulaTable()
     roles: dict[Tensor, Role] = {}
@@ -36,7 +38,8 @@ def assemble(
 
     on_host = wanted_on_host | trace.read_back
     results = tuple((name, source(x, name in on_host)) for name, x in trace.results.items())
-    compilation = compile_graph(roles, options, table)
+    updates = {x for x in _updates(trace, in_place) if roles[x] is Role.DEVICE_OUTPUT}
+    compilation = compile_graph(roles, options, table, updates)
     # Labels outlive this trace, and formulas of different traces cannot be compared.
     open_axes: dict[str, dict[int, object]] = {
         name: {axis: hash(n) for axis, n in enumerate(x.shape) if not isinstance(n, int)}
@@ -58,3 +61,16 @@ def assemble(
         dict(options.tuned),
     )
     return segment, compilation
+
+
+def _updates(trace: Trace, in_place: InPlace) -> list[Update]:
+    """The outputs that update the array which they go into, if nothing later needs its past."""
+    arguments, needed = trace.arguments, set(trace.results.values())
+    return [
+        x
+        for output, name in in_place
+        if isinstance(x := trace.results.get(output), Update)
+        and name in arguments.names
+        and arguments[name] is x.inputs[0]
+        and x.inputs[0] not in needed
+    ]

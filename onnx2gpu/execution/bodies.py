@@ -15,6 +15,8 @@ TO_HOST = Body(("\0in",), ("\0out",), (Node("constant", "Identity", 1, ("\0in",)
 Site: TypeAlias = tuple[Body, int, frozenset[str], frozenset[str], frozenset[Status]]
 """Where a segment starts: a body, the first node, the overridden initializers, what was just read
 back for it, and the assumptions of `graph.speculation` to do without."""
+InPlace: TypeAlias = tuple[tuple[str, str], ...]
+"""Outputs, each with the input whose array the caller wants it in."""
 
 
 class Bodies:
@@ -23,13 +25,18 @@ class Bodies:
         self.constant = cache(lambda name: initializer_tensor(name, model.initializers[name]))
         self.last_uses = cache(last_uses)
         self._on_host = {body: frozenset(body.outputs) for body in (model.body, TO_HOST)}
-        self._selections = {(model.body.outputs, self._on_host[model.body]): model.body}
+        self._selections: dict[object, Body] = {
+            (model.body.outputs, self._on_host[model.body], ()): model.body
+        }
+        self._in_place: dict[Body, InPlace] = {}
 
-    def selection(self, outputs: tuple[str, ...], on_host: frozenset[str]) -> Body:
+    def selection(
+        self, outputs: tuple[str, ...], on_host: frozenset[str], in_place: InPlace
+    ) -> Body:
         """The model's body, planned for only these outputs, and to read back only some."""
         new = replace(self.model.body, outputs=outputs)
-        body = self._selections.setdefault((outputs, on_host), new)
-        self._on_host[body] = on_host
+        body = self._selections.setdefault((outputs, on_host, in_place), new)
+        self._on_host[body], self._in_place[body] = on_host, in_place
         return body
 
     def is_main(self, body: Body) -> bool:
@@ -38,3 +45,8 @@ class Bodies:
     def on_host(self, body: Body) -> frozenset[str]:
         """The outputs that the caller takes as NumPy arrays."""
         return self._on_host.get(body, frozenset())
+
+    def in_place(self, site: Site) -> InPlace:
+        """Later segments have none, as an input may have got other names by then."""
+        body, start, *_ = site
+        return () if start else self._in_place.get(body, ())

@@ -1,10 +1,11 @@
-"""Finds the inputs of a model that its calls append to."""
+"""Finds the inputs of a model that its calls append to or write into."""
 
 from collections.abc import Iterator
 
 from onnx2gpu.model import Body, Model, bodies_of
 
 _SEQUENCE_AXIS = 2
+_PAST_SEQUENCE_LENGTH = 8
 _ATTENTION_CACHES = {
     "Attention": {4: 1, 5: 2},
     "com.microsoft.GroupQueryAttention": {3: 1, 4: 2},
@@ -23,6 +24,20 @@ def cache_axes(model: Model) -> dict[str, int]:
         and -len(shape) <= axis < len(shape)
         and not isinstance(shape[axis], int)
     }
+
+
+def written_inputs(model: Model) -> set[str]:
+    """The inputs that may be caches of fixed size."""
+    positions = _ATTENTION_CACHES | {"TensorScatter": {0: 0}}
+    nodes = model.body.nodes
+    caches = {x.inputs[i] for x in nodes for i in positions.get(x.operator, ()) if x.inputs[i:]}
+    return caches.intersection(port.name for port in model.inputs)
+
+
+def counters(model: Model) -> set[str]:
+    """The values that say how much of a shared buffer is in use."""
+    nodes = (x for x in model.body.nodes if x.operator == "com.microsoft.MultiHeadAttention")
+    return {name for node in nodes for name in node.inputs[_PAST_SEQUENCE_LENGTH:][:1]}
 
 
 def _continued(body: Body) -> Iterator[tuple[str, int]]:

@@ -31,8 +31,13 @@ class Request(NamedTuple):
 
 
 def request(
-    executor: "Executor", names: Sequence[str] | None, on_device: bool | Collection[str]
+    executor: "Executor",
+    names: Sequence[str] | None,
+    on_device: bool | Collection[str],
+    filled: Sequence[str] = (),
+    sources: Sequence[str | None] = (),
 ) -> Request:
+    """The outputs `filled` go into device arrays, which are the inputs `sources` or no inputs."""
     model = executor.model
     values = dict(zip((port.name for port in model.outputs), model.body.outputs, strict=True))
     if names and (isinstance(names, str) or not values.keys() >= set(names)):
@@ -41,10 +46,15 @@ def request(
     kept = frozenset((names if on_device else ()) if isinstance(on_device, bool) else on_device)
     if isinstance(on_device, str) or not kept <= set(names):
         raise InputError(f"on_device takes True or a list out of {list(names)}, not {on_device!r}")
+    if not set(filled) <= set(names):
+        raise InputError(f"into takes a dict of arrays whose keys are out of {list(names)}")
+    kept = kept.union(filled)
+    in_place = tuple((values[k], name) for k, name in zip(filled, sources, strict=True) if name)
     on_the_host = frozenset(values[name] for name in names if name not in kept)
     outputs = tuple(values[name] for name in names)
     four_bit = {p.name: p.dtype for p in model.outputs if is_four_bit(p.dtype) and not p.containers}
-    return Request(names, kept, executor.segments.bodies.selection(outputs, on_the_host), four_bit)
+    body = executor.segments.bodies.selection(outputs, on_the_host, in_place)
+    return Request(names, kept, body, four_bit)
 
 
 def owned(executor: "Executor", value: Value, seen: set[int]) -> Any:
@@ -79,11 +89,11 @@ class Targets:
 
     def __init__(self, into: Mapping[str, Array], asked: Request, inputs: Collection[Any]) -> None:
         on_the_host = [name for name in asked.names if name not in asked.on_device]
-        if not isinstance(into, Mapping) or not into.keys() <= set(on_the_host):
+        if not into.keys() <= set(on_the_host):
             raise InputError(f"into takes a dict of arrays whose keys are out of {on_the_host}")
         for name, array in into.items():
             if not isinstance(array, np.ndarray) or not array.flags.writeable:
-                raise InputError(f"into[{name!r}] must be a writable NumPy array")
+                raise InputError(f"into[{name!r}] must be a writable NumPy array or a DeviceArray")
             if any(_overlaps(array, value) for value in inputs):
                 raise InputError(f"into[{name!r}] shares memory with an input")
         for first, second in combinations(into, 2):
@@ -100,28 +110,33 @@ class Targets:
         for name, array in self.arrays.items():
             if (number := variant.output_number(self._values[name])) is not None:
                 dtype = plan.buffers[plan.outputs[number]].dtype
-                self._check(name, extents.output_shapes[number], dtype)
+                _check_fits(name, array, extents.output_shapes[number], dtype)
                 into[number] = array
         assert variant.program
         return workspace.run(variant.program, extents, inputs, into)
 
     def filled(self, executor: "Executor", name: str, value: Value) -> Array:
         """The caller's array, after copying in a result that no dispatch wrote there."""
-        if value is None or isinstance(value, list):
-            raise InputError(f"output {name!r} is no tensor, so it cannot go into an array")
         if value is not (target := self.arrays[name]):
-            array = _host_array(executor, value)
-            self._check(name, array.shape, array.dtype)
-            target[...] = array
+            target[...] = np.asarray(contents_for(executor, name, target, value))
         return target
 
-    def _check(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        array = self.arrays[name]
-        if (array.shape, array.dtype) != (shape, dtype):
-            raise InputError(
-                f"output {name!r} is {dtype} of shape {shape}, "
-                f"but its array is {array.dtype} of shape {array.shape}"
-            )
+
+def contents_for(executor: "Executor", name: str, target: Data, value: Value) -> Data:
+    """An output's value, if it fits the caller's array."""
+    if value is None or isinstance(value, list):
+        raise InputError(f"output {name!r} is no tensor, so it cannot go into an array")
+    data = value if isinstance(value, DeviceArray) else _host_array(executor, value)
+    _check_fits(name, target, data.shape, data.dtype)
+    return data
+
+
+def _check_fits(name: str, array: Data, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if (array.shape, array.dtype) != (shape, dtype):
+        raise InputError(
+            f"output {name!r} is {dtype} of shape {shape}, "
+            f"but its array is {array.dtype} of shape {array.shape}"
+        )
 
 
 def _overlaps(array: Array, value: Any) -> bool:

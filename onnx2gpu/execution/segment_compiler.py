@@ -102,7 +102,8 @@ class SegmentCompiler:
         trace, on_host = self._trace(site, values, others), self._bodies.on_host(site[0])
 
         def compiled(tuned: Tuned) -> "tuple[Segment, Compilation]":
-            return assemble(trace, on_host, replace(self.repairs.options, tuned=tuned))
+            options = replace(self.repairs.options, tuned=tuned)
+            return assemble(trace, on_host, options, self._bodies.in_place(site))
 
         def candidate(tuned: Tuned) -> Candidate:
             segment, compilation = compiled(tuned)

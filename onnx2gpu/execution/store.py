@@ -74,6 +74,7 @@ class SegmentStore:
             overridden,
             read_back,
             self._bodies.on_host(body),
+            self._bodies.in_place(site),
             options.wide,
         )
         where = self._body_key(body), self._bodies.is_main(body), start, *map(sorted, sets)

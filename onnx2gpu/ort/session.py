@@ -15,6 +15,7 @@ from onnx2gpu.ort.capi import RunOptions, SessionOptions, get_available_provider
 from onnx2gpu.ort.providers import CPU, VULKAN, ProviderOptions, Providers, choose
 from onnx2gpu.session import Session
 from onnx2gpu_runtime.errors import Error
+from onnx2gpu_runtime.memory.arrays import DeviceArray
 from onnx2gpu_runtime.plan import Array
 
 
@@ -53,7 +54,7 @@ class InferenceSession(Session):
         run_options: RunOptions | None = None,
         *,
         on_device: bool | Collection[str] = False,
-        into: Mapping[str, Array] | None = None,
+        into: Mapping[str, Array | DeviceArray] | None = None,
     ) -> list[Any]:
         """`Session.run`, with ONNX Runtime's third argument."""
         if run_options and run_options.terminate:

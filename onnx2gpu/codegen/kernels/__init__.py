@@ -37,6 +37,7 @@ WRITERS: dict[str, Callable[[KernelSpec], Iterable[Code]]] = {
     "recurrent": recurrent.write,
     "reduce": reduce.write,
     "sort": sort.write,
+    "update": append.write,
     "window": window.write,
 }
 """By family. Each gives the code of a kernel's dispatches, in their order."""

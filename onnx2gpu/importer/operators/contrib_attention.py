@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx2gpu.graph.caches import updated
 from onnx2gpu.graph.contraction import matmul
 from onnx2gpu.graph.dtypes import FLOAT32, INT32
 from onnx2gpu.graph.host import read_sizes
@@ -31,7 +32,7 @@ from onnx2gpu.importer.operators.attention import (
     per_batch,
     split_heads,
 )
-from onnx2gpu.importer.operators.kv_cache import below, check_fits, overwrite
+from onnx2gpu.importer.operators.kv_cache import below, check_fits
 from onnx2gpu.importer.registry import operator
 from onnx2gpu_runtime.errors import ModelError, UnsupportedError
 
@@ -130,8 +131,10 @@ def multi_head_attention(
         (used,) = read_sizes(scalar(past_sequence_length))
         present = _written(past_key, new_k, used), _written(past_value, new_v, used)
         k, v = (
-            appended(_history(past, used, cache_indirection, attention_bias), new)
-            for past, new in ((past_key, new_k), (past_value, new_v))
+            narrow(buffer, 2, 0, used + new.shape[2])
+            if cache_indirection is None
+            else appended(_history(buffer, used, cache_indirection, attention_bias), new)
+            for buffer, new in zip(present, (new_k, new_v), strict=True)
         )
     offset = k.shape[2] - new_k.shape[2]
     is_cached = past_key is not None or (key is not None and key.rank == 4)
@@ -173,13 +176,11 @@ def _written(buffer: Tensor, x: Tensor, used: Size) -> Tensor:
     if not 0 <= used <= buffer.shape[2] - x.shape[2]:
         room = f"no room for {x.shape[2]} more in a buffer of {buffer.shape[2]}"
         raise ModelError(f"a past_sequence_length of {used} leaves {room}")
-    return overwrite(buffer, x, iota(buffer.shape[2], INT32, trailing=1) - used, 2)
+    return updated(buffer, x, constant(used, INT32), 2)
 
 
-def _history(buffer: Tensor, used: Size, indirection: Tensor | None, bias: Tensor | None) -> Tensor:
-    """The `used` entries. In a beam search, `indirection` names the beam that holds each."""
-    if indirection is None:
-        return narrow(buffer, 2, 0, used)
+def _history(buffer: Tensor, used: Size, indirection: Tensor, bias: Tensor | None) -> Tensor:
+    """The `used` entries in a beam search, where `indirection` names the beam that holds each."""
     batch, _, capacity, _ = buffer.shape
     shape = indirection.shape
     if len(shape) != 3 or (shape[0] * shape[1], shape[2]) != (batch, capacity):

@@ -1,8 +1,9 @@
 """com.microsoft's GroupQueryAttention: norms, rotary embedding, the cache's write and attention."""
 
 import math
+from functools import partial
 
-from onnx2gpu.graph.caches import Cache
+from onnx2gpu.graph.caches import Cache, overwrite, updated
 from onnx2gpu.graph.dtypes import INT32
 from onnx2gpu.graph.host import read_sizes
 from onnx2gpu.graph.movement import iota, narrow, pad, replaced, reshape, take
@@ -19,7 +20,7 @@ from onnx2gpu.importer.operators.attention import (
     per_batch,
     split_heads,
 )
-from onnx2gpu.importer.operators.kv_cache import CacheFormat, below, check_fits, overwrite
+from onnx2gpu.importer.operators.kv_cache import CacheFormat, below, check_fits, is_below
 from onnx2gpu.importer.operators.normalization import rms_normalization
 from onnx2gpu.importer.operators.rotary import rotate
 from onnx2gpu.importer.registry import operator
@@ -102,6 +103,7 @@ def group_query_attention(
 
     key_format = CacheFormat.of(k, k_quant_type, k_scale, kv_cache_bit_width)
     value_format = CacheFormat.of(v, v_quant_type, v_scale, kv_cache_bit_width)
+    is_shared = False
     # Checking the lengths once for each result is cheaper than wherever they are used.
     if appends:
         present_key = appended(past_key, key_format.encode(k))
@@ -112,9 +114,12 @@ def group_query_attention(
         if not same(v.shape[2], 1):
             v = _with_finite_padding(v, lengths - starts)
         kept = lengths if k.is_empty else starts
-        present_key = _present(past_key, key_format.encode(k), kept, capacity)
-        present_value = _present(past_value, value_format.encode(v), kept, capacity)
-        is_valid = below(per_batch("seqlens_k", seqlens_k, q), capacity) >= 0
+        is_valid = is_below(per_batch("seqlens_k", seqlens_k, q), capacity)
+        is_shared = query_seqlens is None and _has_room(past_key, past_value, k, total)
+        write = _shared if is_shared else partial(_present, capacity=capacity)
+        kept = where(is_valid, kept, -1) if is_shared else kept
+        present_key = write(past_key, key_format.encode(k), kept)
+        present_value = write(past_value, value_format.encode(v), kept)
 
     if attention_bias is not None:
         if attention_bias.rank != 4 or attention_bias.shape[3] < total:
@@ -137,7 +142,7 @@ def group_query_attention(
         sink=head_sink,
         # Padding may lie more than a window after the last token.
         zero_if_blind=left is not None and not appends and not same(q.shape[2], 1),
-        unused_are_finite=True,
+        unused_are_finite=not is_shared,
     )
     return join_heads(where(is_valid, result.output, 0)), present_key, present_value
 
@@ -150,6 +155,13 @@ def _may_append(past_key: Tensor | None, past_value: Tensor | None, k: Tensor, t
     if is_often_padded or not may_assume(UNPADDED):
         return False
     return past_key.shape[:3] == past_value.shape[:3] and total == past_key.shape[2] + k.shape[2]
+
+
+def _has_room(past_key: Tensor | None, past_value: Tensor | None, k: Tensor, total: Size) -> bool:
+    """Whether past and present can share a buffer."""
+    if past_key is None or past_value is None or k.is_empty:
+        return False
+    return total <= past_key.shape[2] >= k.shape[2] and past_key.shape[:3] == past_value.shape[:3]
 
 
 def _heads(
@@ -197,6 +209,12 @@ def _with_finite_padding(v: Tensor, count: Tensor) -> Tensor:
     """The tokens after the first `count` enter the cache too, where they get a weight of 0."""
     is_token = iota(v.shape[2], INT32, trailing=1) < count
     return where(is_token | (abs(v) < math.inf), v, 0)
+
+
+def _shared(past: Tensor | None, x: Tensor, kept: Tensor) -> Tensor:
+    assert past is not None
+    check_fits(x, past, 2)
+    return updated(past, x, kept, 2, clears_rest=True)
 
 
 def _present(past: Tensor | None, x: Tensor, kept: Tensor, capacity: Size) -> Tensor:

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnx2gpu.graph.caches import updated
 from onnx2gpu.graph.dtypes import FLOAT32, INT32, UINT8, DType
-from onnx2gpu.graph.movement import iota, lookup, narrow, normal_axis, replaced, reshape, take
+from onnx2gpu.graph.movement import iota, narrow, normal_axis, replaced, reshape, take
 from onnx2gpu.graph.sizes import Size
-from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, where
+from onnx2gpu.graph.tensor import Tensor, apply, cast, equal, full, where
 from onnx2gpu.importer.operators.arguments import check_choice
 from onnx2gpu.importer.operators.packed import unpack
 from onnx2gpu.importer.operators.quantization import saturated
@@ -16,16 +17,6 @@ from onnx2gpu_runtime.errors import ModelError
 
 _INT8 = np.dtype(np.int8)
 _NIBBLE_ZERO = 8
-
-
-def overwrite(cache: Tensor, update: Tensor, sources: Tensor, axis: int) -> Tensor:
-    """Take each element from position `sources` along an axis of `update`, where there is one."""
-    if update.is_empty:
-        return cache
-    inside = (sources >= 0) & (sources < update.shape[axis])
-    coordinates: list[Tensor | int] = list(range(cache.rank))
-    coordinates[axis] = where(inside, sources, 0)
-    return where(inside, lookup(update, coordinates, cache.shape), cache)
 
 
 def check_fits(update: Tensor, cache: Tensor, axis: int) -> None:
@@ -39,6 +30,11 @@ def check_fits(update: Tensor, cache: Tensor, axis: int) -> None:
 def below(positions: Tensor, limit: Size) -> Tensor:
     """The positions as int32. Any that is not from 0 to `limit` - 1 fails when the model runs."""
     return take(iota(limit, INT32), where(positions < 0, limit, positions), 0)
+
+
+def is_below(positions: Tensor, limit: Size) -> Tensor:
+    """True where `below` accepts a position. Any other fails when the model runs."""
+    return equal(cast(below(positions, limit), positions.dtype), positions)
 
 
 @operator("TensorScatter")
@@ -58,14 +54,13 @@ def tensor_scatter(
     capacity = cache.shape[axis]
     if update.shape[axis] > capacity:
         raise ModelError(f"an update of {list(update.shape)} exceeds {list(cache.shape)}")
-    sources = iota(capacity, INT32, trailing=cache.rank - axis - 1)
     if write_indices is None or update.is_empty:
-        return overwrite(cache, update, sources, axis)
+        return updated(cache, update, full((), 0, INT32), axis)
     starts = reshape(write_indices, [cache.shape[0], *[1] * (cache.rank - 1)])
     if mode == "circular":
-        return overwrite(cache, update, (sources - cast(starts, INT32)) % capacity, axis)
-    starts = below(starts, capacity - update.shape[axis] + 1)
-    return overwrite(cache, update, sources - starts, axis)
+        return updated(cache, update, cast(starts, INT32) % capacity, axis)
+    fits = is_below(starts, capacity - update.shape[axis] + 1)
+    return updated(cache, update, where(fits, cast(starts, INT32), -1), axis)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from onnx2gpu.graph.attention import Attention, Scores
-from onnx2gpu.graph.caches import Cache
+from onnx2gpu.graph.caches import Cache, Update
 from onnx2gpu.graph.reduction import Reduce
 from onnx2gpu.graph.sizes import same
 from onnx2gpu.graph.tensor import Tensor, ancestry
@@ -60,7 +60,7 @@ def _inside_attention(order: list[Tensor]) -> set[Tensor]:
         ):
             sealed.add(node)
         if isinstance(node, INLINE) and any(
-            isinstance(x, Cache) or x in from_cache for x in node.inputs
+            isinstance(x, Cache | Update) or x in from_cache for x in node.inputs
         ):
             from_cache.add(node)
     for node in (x for x in order if isinstance(x, Attention)):

@@ -81,11 +81,13 @@ class ArrayPool:
             self._idle_bytes = 0
             self._idle = {}
 
-    def concatenate(self, parts: Sequence[Array | tuple[Slot, int]]) -> Slot:
+    def concatenate(
+        self, parts: Sequence[Array | tuple[Slot, int]], into: Slot | None = None
+    ) -> Slot:
         """A slot with all parts end to end. Each is an array, or a slot and its bytes in use."""
         self._context.ensure_ready()  # After a fork, the lock may never be released.
         sizes = [part[1] if isinstance(part, tuple) else part.nbytes for part in parts]
-        slot = self.take(sum(sizes))
+        slot = into or self.take(sum(sizes))
         block, offset = slot.region
         copies = []
         for part, nbytes in zip(parts, sizes, strict=True):

@@ -113,6 +113,15 @@ class DeviceArray(NDArrayOperatorsMixin):
             raise TypeError("a DeviceArray without axes has no length")
         return self.shape[0]
 
+    def assign(self, source: "Array | DeviceArray") -> None:
+        """Take the elements of an array of the same shape and type. No other array changes."""
+        data = source.compact() if isinstance(source, DeviceArray) else source
+        if type(self.owner) is Lease:
+            self.pool.concatenate([_part(data)], self.slot)
+        else:  # A growing cache shares its memory with its longer and shorter selves.
+            own = join(self.pool, [data], self.shape)
+            self.owner, self.slot, self.room = own.owner, own.slot, None
+
     def _gathered(self, shape: tuple[int, ...], starts: Array, length: int) -> "DeviceArray":
         """A new array of spans of this one's memory, in elements."""
         result, itemsize = empty(self.pool, shape, self.dtype), self.dtype.itemsize
@@ -152,6 +161,10 @@ def _downloaded(value: object) -> object:
     return value.numpy() if isinstance(value, DeviceArray) else value
 
 
+def _part(x: Array | DeviceArray) -> "Array | tuple[Slot, int]":
+    return (x.slot, x.nbytes) if isinstance(x, DeviceArray) else x
+
+
 def empty(pool: "ArrayPool", shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
     slot = pool.take(math.prod(shape) * dtype.itemsize)
     return DeviceArray(Lease(pool, slot), slot, shape, dtype)
@@ -164,7 +177,5 @@ def join(
     if any(isinstance(part, DeviceArray) and part.pool is not pool for part in parts):
         raise InputError("an input is on another device: pass its numpy() instead")
     parts = [x.compact() if isinstance(x, DeviceArray) else x for x in parts]
-    slot = pool.concatenate(
-        [(x.slot, x.nbytes) if isinstance(x, DeviceArray) else x for x in parts]
-    )
+    slot = pool.concatenate(list(map(_part, parts)))
     return DeviceArray(Lease(pool, slot), slot, shape, parts[0].dtype)

@@ -1,6 +1,7 @@
 """The device arrays of one run: those that it is given, and those that it makes."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from ..errors import InputError
@@ -11,6 +12,7 @@ from ..plan import Array, Extents
 from .program import Program
 
 Tensor = Array | DeviceArray
+_serial = attrgetter("slot.serial")
 
 
 class Call:
@@ -35,6 +37,10 @@ class Call:
                 shape, dtype = extents.output_shapes[position], plan.buffers[index].dtype
                 self.results[position] = DeviceArray(Lease(pool, slot), slot, shape, dtype)
             self.key += tuple([slot.serial for slot in slots])
+        if plan.updates:
+            for old, new in plan.updates:
+                self.results[new] = inputs[old]
+            self.key += tuple(map(_serial, map(inputs.__getitem__, program.updated_inputs)))
         for caches, count in zip(plan.caches, extents.appended, strict=True):
             rooms = tuple(map(extents.output_shapes.__getitem__, caches.outputs))
             given = list(map(inputs.__getitem__, caches.inputs))
@@ -45,11 +51,12 @@ class Call:
         """By buffer."""
         program, plan = self._program, self._program.plan
         slots = {index: self.results[position].slot for position, index in program.device_outputs}
-        for position in program.plain_inputs:
+        for position in (*program.plain_inputs, *program.updated_inputs):
             if isinstance(tensor := self.inputs[position], DeviceArray):
                 if tensor.pool is not program.device.arrays:
                     raise InputError("an input is on another device: pass its numpy() instead")
                 slots[plan.inputs[position]] = tensor.slot
+        slots |= {plan.outputs[new]: slots[plan.inputs[old]] for old, new in plan.updates}
         for caches, prefix in zip(plan.caches, self._prefixes, strict=True):
             for old, new, slot in zip(
                 caches.inputs, caches.outputs, prefix.block.lease.slots, strict=True

@@ -42,6 +42,9 @@ class Program:
         """Indices into the plan's buffers."""
         cached_inputs = {position for caches in plan.caches for position in caches.inputs}
         cached_outputs = {position for caches in plan.caches for position in caches.outputs}
+        self.updated_inputs = [position for position, _ in plan.updates]
+        cached_inputs.update(self.updated_inputs)
+        cached_outputs.update(position for _, position in plan.updates)
         self.plain_inputs = [i for i in range(len(plan.inputs)) if i not in cached_inputs]
         """Positions, of those that are no caches."""
         self.device_outputs = [

@@ -10,7 +10,7 @@ import numpy as np
 from .. import threads
 from ..devices.device import Device
 from ..errors import Error, InputError
-from ..memory.arrays import DeviceArray
+from ..memory.arrays import DeviceArray, join
 from ..plan import Array, Extents, Reported
 from ..threads import LARGE_BYTES
 from ..vulkan.commands import Commands, Stream
@@ -113,7 +113,10 @@ class Workspace:
             raise InputError(f"profiling needs at least one repeat, not {repeats}")
         self._context.ensure_ready()
         with self._lock:
-            stream = self._recover()
+            stream, inputs = self._recover(), list(inputs)
+            for position in program.updated_inputs:  # Dispatches run alone may write anything.
+                cache = inputs[position]
+                inputs[position] = join(self._device.arrays, [cache], cache.shape)
             call = Call(program, extents, inputs)
             launch = self._bind(stream, program, extents, call)
             _write_inputs(launch, program, inputs)
