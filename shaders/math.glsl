@@ -115,6 +115,7 @@ float op_exact_div(float a, float b) {
 }
 
 float round_to_bfloat16(float x) { return from_bits_bfloat16(to_bits_bfloat16(x)); }
+float op_limbs(uint high, uint low) { return from_bits_bfloat16(high) + from_bits_bfloat16(low); }
 
 // By arithmetic, because drivers drop a conversion to half and back, or truncate in it.
 float round_to_float16(float x) {

@@ -6,8 +6,10 @@ import pytest
 import onnx2gpu
 from models import decoders
 from models.generation import Decoder, MergedDecoder
+from onnx2gpu_runtime.memory.transfers import Transfers
 from tests.decoding import Oracle, decode
 from tests.oracle import configurations, relative_error
+from tests.text_models import segments
 
 PROMPTS, STEPS = [[5, 900, 17], [3, 2, 1]], 3
 HALF_ERROR = 1e-2
@@ -33,7 +35,7 @@ def test_a_spelling_decodes_like_onnx_runtime(spelling, precision, tmp_path):
     assert max(map(relative_error, got, want)) < HALF_ERROR
 
 
-def test_a_merged_decoder_decodes_like_onnx_runtime(tmp_path):
+def test_a_merged_decoder_decodes_like_onnx_runtime(tmp_path, monkeypatch):
     shape = decoders.Shape(layers=1, width=32, inner=64, heads=2, kv_heads=2, vocabulary=1024)
     path = decoders.write_whisper(tmp_path / "model.onnx", shape)
     encoded = decoders.halves("encoded", (2, 10, shape.width)).astype(np.float32)
@@ -41,3 +43,15 @@ def test_a_merged_decoder_decodes_like_onnx_runtime(tmp_path):
     want = decode(MergedDecoder(Oracle(path), encoded), PROMPTS, STEPS)
     decoder = MergedDecoder(session, session.upload("encoder_hidden_states", encoded))
     assert max(map(relative_error, decode(decoder, PROMPTS, STEPS), want)) < 1e-4
+
+    tokens = np.array(PROMPTS)
+    _, cache = decoder.step(tokens, decoder.empty_cache(2), 0)
+    _, cache = decoder.step(tokens[:, :1], cache, 3)
+    workspace, slots = session._executor._idle[0].workspace, [x.slot for x in cache]
+    before = segments(session).planned, workspace.recorded
+    for transfer in ("copy", "read", "write"):
+        monkeypatch.delattr(Transfers, transfer)
+    for length in range(4, 12):
+        _, cache = decoder.step(tokens[:, :1], cache, length)
+    assert (segments(session).planned, workspace.recorded) == before
+    assert [x.slot for x in cache] == slots

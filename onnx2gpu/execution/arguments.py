@@ -39,6 +39,10 @@ class Habits:
     counters: set[str] = field(default_factory=set)
     """Small inputs whose elements are lengths that grow in each call."""
 
+    @property
+    def is_decoder(self) -> bool:
+        return bool(self.caches or self.sequences)
+
     def note(self, name: str, axes: Mapping[int, object]) -> None:
         if (known := self.open_axes.setdefault(name, {})) is not None:
             known.update(axes)
@@ -146,9 +150,7 @@ class Arguments:
     def _is_fixed_in_a_step(self, length: int) -> bool:
         """A decoder spends its time on single tokens, for which kernels need their rows fixed."""
         is_step = self._new is not None and self._new[1] == 1
-        return bool(self._habits.caches or self._habits.sequences) and length <= (
-            MAX_STEP_BATCH if is_step else 1
-        )
+        return self._habits.is_decoder and length <= (MAX_STEP_BATCH if is_step else 1)
 
     def _whole_sequence(self, name: str, shape: tuple[int, ...]) -> Size | None:
         """The cached and the new tokens together, if an input is as long, as a mask is."""

@@ -1,5 +1,7 @@
 """Runs calls of a model, from any number of threads."""
 
+from functools import lru_cache, partial
+
 from onnx2gpu.execution.blame import IndexOutOfRange, explained
 from onnx2gpu.execution.runner import Launcher, Runner
 from onnx2gpu.execution.segment_cache import SegmentCache
@@ -9,6 +11,7 @@ from onnx2gpu.importer.tracer import NodeError
 from onnx2gpu.model import Body, Model
 from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.devices.device import Device
+from onnx2gpu_runtime.memory.arrays import empty
 from onnx2gpu_runtime.plan import Array
 from onnx2gpu_runtime.running.workspace import Workspace
 
@@ -19,6 +22,8 @@ class Executor:
     def __init__(self, model: Model, device: Device, options: Options, tune: bool) -> None:
         self.model, self.device = model, device
         self.segments = SegmentCache(model, device, options, tune)
+        self.empty = lru_cache(partial(empty, device.arrays))
+        """For results without elements, of which a merged decoder has many for each token."""
         self._idle: list[Runner] = []
 
     def run(

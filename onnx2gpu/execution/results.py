@@ -76,6 +76,8 @@ def on_the_device(executor: "Executor", value: Value) -> Any:
         return [on_the_device(executor, item) for item in value]
     if value is None or isinstance(value, DeviceArray):
         return value
+    if isinstance(value, Tensor | np.ndarray) and 0 in value.shape:
+        return executor.empty(value.shape, value.dtype)
     array = _host_array(executor, value)
     return join(executor.device.arrays, [array], array.shape)
 

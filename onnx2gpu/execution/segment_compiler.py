@@ -41,12 +41,12 @@ class SegmentCompiler:
     def __init__(self, bodies: Bodies, device: Device, options: Options, tune: bool) -> None:
         self._bodies, self._device = bodies, device
         self.weights = Weights(device)
-        self.repairs = Repairs(bodies.model, options)
+        self._habits = declared_habits(bodies.model)
+        self.repairs = Repairs(bodies.model, replace(options, is_decoder=self._habits.is_decoder))
         self.observer: Callable[[Compilation], None] | None = None
         """If set, it is shown every compilation, and none is taken from the disk."""
         self._store = SegmentStore(bodies, tune)
         self._tuner = Tuner(device, self.weights) if tune else None
-        self._habits = declared_habits(bodies.model)
 
     def variant(
         self,

@@ -178,6 +178,10 @@ def transpose(x: Tensor, order: Iterable[int]) -> Tensor:
         raise ModelError(f"{axes} is not an order of the axes of {list(x.shape)}")
     if axes == sorted(axes):
         return x
+    if isinstance(x, Constant) and x.recipe.operation == "transpose":
+        (earlier,), (source,) = x.recipe.parameters, x.recipe.inputs
+        if [earlier[axis] for axis in axes] == sorted(axes):  # So a tied embedding is recognised.
+            return Constant(source, x.steps)
     shape = tuple(x.shape[axis] for axis in axes)
     folded = fold("transpose", (tuple(axes),), [x], shape, x.dtype)
     if folded is not None:

@@ -11,6 +11,7 @@ from functools import cache, partial
 from onnx2gpu.graph.caches import Append
 from onnx2gpu.graph.contraction import Packed
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32
+from onnx2gpu.graph.movement import Lookup
 from onnx2gpu.graph.sizes import hint, same
 from onnx2gpu.graph.tensor import Constant, Input, Tensor, ancestry
 from onnx2gpu.planner.fusion import Fusion
@@ -87,7 +88,29 @@ def place(fusion: Fusion, roles: Mapping[Tensor, Role], options: Options) -> lis
         dtype, layout = placement(kernel)
         storages[node] = Storage(kernel.role, dtype, node.shape, layout)
         specs.append(kernel.stored_in(storages[node]))
-    return specs
+    return _with_tied_tables(specs)
+
+
+def _with_tied_tables(specs: list[KernelSpec]) -> list[KernelSpec]:
+    """A lookup reads an embedding where a product has it, so that it is stored once."""
+    packed = {
+        x.inputs[0].key: storage
+        for spec in specs
+        for x, storage in spec.operands.items()
+        if isinstance(x, Packed) and isinstance(x.inputs[0], Constant)
+    }
+
+    def may_read(spec: KernelSpec, table: Tensor, storage: Storage) -> bool:
+        has_digits = storage.dtype != FLOAT16 or spec.in_half(table.dtype)
+        return storage.dtype == table.dtype or (spec.options.is_decoder and has_digits)
+
+    def tied(spec: KernelSpec) -> KernelSpec:
+        tables = (x.inputs[0] for x in spec.body if isinstance(x, Lookup))
+        twins = ((x, packed.get(x.key)) for x in tables if isinstance(x, Constant))
+        shared: dict[Tensor, Storage] = {x: s for x, s in twins if s and may_read(spec, x, s)}
+        return replace(spec, operands={**spec.operands, **shared}) if shared else spec
+
+    return list(map(tied, specs))
 
 
 def _is_weight(x: Tensor) -> bool:

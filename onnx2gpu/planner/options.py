@@ -15,6 +15,8 @@ class Options:
     """Whether to store float32 tensors in half precision."""
     wide: frozenset[str] = frozenset()
     """The nodes that need float32's range or digits."""
+    is_decoder: bool = False
+    """Whether plans for one row and for many must share the weights, which fill most memory."""
     tuned: Mapping[str, str] = field(default_factory=dict)
     """For a `Choice.key`, the candidate to take."""
 

@@ -93,10 +93,9 @@ class SlicedLayout(Layout):
     def size(self, shape: Shape) -> Size:
         return product(self.sliced(shape))
 
-    def address(self, position: Position, shape: Shape) -> Size:
-        """Of the first limb."""
+    def address(self, position: Position, shape: Shape, limb: int = 0) -> Size:
         *batch, column, k = position
-        return self.slice_address((*batch, k // self.depth, 0, column, k % self.depth), shape)
+        return self.slice_address((*batch, k // self.depth, limb, column, k % self.depth), shape)
 
     def slice_address(self, position: Position, shape: Shape) -> Size:
         return PLAIN.address(position, self.sliced(shape))

@@ -21,7 +21,7 @@ from onnx2gpu.planner.positions import (
     start_of_vector,
     varies,
 )
-from onnx2gpu.planner.storage import Storage
+from onnx2gpu.planner.storage import SlicedLayout, Storage
 
 MAX_TABLE = 8
 
@@ -222,6 +222,8 @@ class Evaluator:
         if node in self.provided:
             return self.provided[node]
         if not _is_table_by_lane(node, position) and (storage := self.storage_of(node)):
+            if isinstance(storage.layout, SlicedLayout) and storage.layout.limbs > 1:
+                return _sum_of_limbs(node.dtype, storage, position, mask)
             address = storage.address(position)
             return Load(node.dtype, storage, address, _bearing_on(address, mask))
         match node:
@@ -300,6 +302,13 @@ class Evaluator:
             self._lookups += 1
             source.append(Variable(f"index{self._lookups}", length, checked).expr)
         return self.value(x, tuple(source), mask)
+
+
+def _sum_of_limbs(dtype: DType, storage: Storage, position: Position, mask: Mask) -> Value:
+    assert isinstance(storage.layout, SlicedLayout)
+    addresses = (storage.layout.address(position, storage.shape, limb) for limb in range(2))
+    limbs = (Load(storage.dtype, storage, x, _bearing_on(x, mask)) for x in addresses)
+    return Apply(dtype, "limbs", tuple(limbs))
 
 
 def is_table(node: Tensor) -> bool:

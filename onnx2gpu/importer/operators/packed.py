@@ -4,7 +4,15 @@ import numpy as np
 
 from onnx2gpu.graph.contraction import linear, matmul
 from onnx2gpu.graph.digest import digest
-from onnx2gpu.graph.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32, is_computed_in_float32
+from onnx2gpu.graph.dtypes import (
+    FLOAT32,
+    INT32,
+    INT64,
+    UINT8,
+    UINT32,
+    DType,
+    is_computed_in_float32,
+)
 from onnx2gpu.graph.folding import Recipe
 from onnx2gpu.graph.movement import (
     narrow,
@@ -86,6 +94,22 @@ def matmul_n_bits(
     if b.is_empty:
         result = full((*a.shape[:-1], N), 0, a.dtype)
         return result if bias is None else result + bias
+    weights = _dequantized(b, scales, zero_points, g_idx, (N, K), bits, block_size, a.dtype)
+    result = linear(a, weights)
+    return result if bias is None else result + bias
+
+
+def _dequantized(
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    g_idx: Tensor | None,
+    shape: tuple[int, int],
+    bits: int,
+    block_size: int,
+    dtype: DType,
+) -> Tensor:
+    N, K = shape
     blocks = ceil_div(K, block_size)
 
     def for_each_block(x: Tensor) -> Tensor:
@@ -93,17 +117,16 @@ def matmul_n_bits(
         x = reshape(x, [N, blocks])
         return x if g_idx is None else take(x, reshape(g_idx, [K]), 1)
 
-    words = reshape(b, [N, blocks * block_size * bits // 8])
+    words = reshape(codes, [N, blocks * block_size * bits // 8])
     if isinstance(words, Constant) and words.shape[1] % UINT32.itemsize == 0:
         words = _as_words(words)
-    zeros = full((), 1 << (bits - 1), a.dtype)
+    zeros = full((), 1 << (bits - 1), dtype)
     if zero_points is not None:
         if zero_points.dtype == UINT8:
             zero_points = unpack_padded(reshape(zero_points, [N, -1]), bits, blocks)
-        zeros = cast(for_each_block(zero_points), a.dtype)
+        zeros = cast(for_each_block(zero_points), dtype)
     block = block_size if g_idx is None else 1
-    result = linear(a, Dequantize(words, for_each_block(scales), zeros, bits, block, K))
-    return result if bias is None else result + bias
+    return Dequantize(words, for_each_block(scales), zeros, bits, block, K)
 
 
 @operator("com.microsoft.MatMulBnb4")
@@ -168,11 +191,19 @@ def gather_block_quantized(
         each = expand(spread(expand(parameter, blocks), codes, blocked, block_size), codes.shape)
         return cast(take(each, indices, axis), FLOAT32)
 
-    zero: Tensor | int = 1 << (bits - 1) if is_bytes else 0
-    if zero_points is not None:
-        zero = picked(
-            unpack_padded(zero_points, bits, scales.shape[-1]) if is_bytes else zero_points
-        )
-    real = (cast(take(codes, indices, axis), FLOAT32) - zero) * picked(scales)
+    is_by_rows = (codes.rank, axis, blocked) == (2, 0, 1) and scales.shape == blocks
+    is_whole = is_by_rows and codes.shape[1] % block_size == 0 and block_size * bits % 8 == 0
+    if isinstance(data, Constant) and is_whole and is_computed_in_float32(scales.dtype):
+        # As MatMulNBits has its weights, so that an embedding which is tied to them is stored once.
+        shape = int(codes.shape[0]), int(codes.shape[1])
+        table = _dequantized(data, scales, zero_points, None, shape, bits, block_size, scales.dtype)
+        real = take(table, indices, axis)
+    else:
+        zero: Tensor | int = 1 << (bits - 1) if is_bytes else 0
+        if zero_points is not None:
+            zero = picked(
+                unpack_padded(zero_points, bits, scales.shape[-1]) if is_bytes else zero_points
+            )
+        real = (cast(take(codes, indices, axis), FLOAT32) - zero) * picked(scales)
     inside = reshape(inside, [*inside.shape, *[1] * (codes.rank - axis - 1)])
     return cast(where(inside, real, 0), scales.dtype)

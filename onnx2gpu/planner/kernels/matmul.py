@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from onnx2gpu.graph.contraction import MatMul, Packed
+from onnx2gpu.graph.movement import replaced
 from onnx2gpu.graph.sizes import Expr, hint, product
-from onnx2gpu.graph.tensor import Tensor
+from onnx2gpu.graph.tensor import Input, Tensor
 from onnx2gpu.planner.costs.matmul import Problem, Reading, candidates
 from onnx2gpu.planner.kernels.family import Ranked, epilogue_placement
 from onnx2gpu.planner.mma import engine_for
 from onnx2gpu.planner.mma.engine import Engine
+from onnx2gpu.planner.mma.fragments import TYPICAL_OPEN_SIZE
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.positions import probe
 from onnx2gpu.planner.spec import Kernel, KernelSpec, Placement
@@ -19,6 +21,9 @@ from onnx2gpu.planner.values import is_gather, loads
 def engine(anchors: Sequence[Tensor], nodes: Sequence[str], options: Options) -> Engine:
     (node,) = anchors
     assert isinstance(node, MatMul)
+    a, b = node.inputs
+    if options.is_decoder and b.is_fixed:  # A step takes the engine of a prompt, and its layout.
+        node = MatMul(Input(replaced(a.shape, -2, TYPICAL_OPEN_SIZE), a.dtype), b)
     return engine_for(node, options.in_half(node.dtype, nodes), options.capabilities)
 
 

@@ -8,8 +8,8 @@ from onnx2gpu.graph.quantized import Dequantize
 from onnx2gpu.graph.sizes import ceil_div
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.planner.costs.matvec import LANES, Problem, candidates
+from onnx2gpu.planner.kernels import matmul
 from onnx2gpu.planner.kernels.family import Ranked
-from onnx2gpu.planner.mma import engine_for
 from onnx2gpu.planner.mma.engine import Engine
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.spec import KernelSpec
@@ -18,10 +18,10 @@ from onnx2gpu.planner.spec import KernelSpec
 def engine(anchors: Sequence[Tensor], nodes: Sequence[str], options: Options) -> Engine | None:
     """The one that a product of many rows would have, so that both read one copy of the weights."""
     (node,) = anchors
-    if not options.in_half(node.dtype, nodes):
-        return None
+    if not (options.is_decoder or options.in_half(node.dtype, nodes)):
+        return None  # Plain float32 is more exact than two limbs.
     a, weights = node.inputs
-    return engine_for(MatMul(a, weights), True, options.capabilities)
+    return matmul.engine([MatMul(a, weights)], nodes, options)
 
 
 def rank(spec: KernelSpec) -> Ranked:
@@ -29,7 +29,8 @@ def rank(spec: KernelSpec) -> Ranked:
     (rows, columns), weights = map(int, products[0].shape), products[0].inputs[1]
     blocks = quantized_blocks(products[0])
     stored = spec.operands.get(weights)
-    bits = 8 * (stored or weights).dtype.itemsize if blocks is None else blocks.bits
+    limbs = spec.engine.limbs if stored and spec.engine else 1
+    bits = 8 * limbs * (stored or weights).dtype.itemsize if blocks is None else blocks.bits
     vectors, stages = ceil_div(int(weights.shape[1]), LANES), len(spec.anchors) - len(products)
     problem = Problem(rows, columns, vectors, bits, len(products), stages)
     return Ranked(problem, candidates(problem, spec.options.target))
