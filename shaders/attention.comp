@@ -156,6 +156,9 @@ void join_key_warps(int item, int first_query, int row, int vector) {
         sum += own.y * factor;
         [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[lane] += values[lane] * factor;
     }
+{% if zero_if_blind %}
+    sum = sum == 0.0 ? 1.0 : sum;
+{% endif %}
     [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[lane] /= sum;
     store(item, first_query + row, vector, totals, words);
 }

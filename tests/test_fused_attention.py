@@ -86,3 +86,14 @@ def test_weights_that_are_wanted_too_are_stored():
     feed = inputs(16, 16, 1, 10, 30)
     assert_close(session, oracle, feed)
     assert families(session, feed) == ["matmul", "reduce", "matmul"]
+
+
+def test_padding_that_sees_no_key_needs_no_redo():
+    hidden = "is_nan = IsNaN(weights) zero = Constant<value_float = 0.0>() "
+    hidden += "safe = Where(is_nan, zero, weights) heads = MatMul(safe, v)"
+    text = MODEL.format(16, 16, "").replace("heads = MatMul(weights, v)", hidden)
+    model, feed = onnx.parser.parse_model(text), inputs(16, 16, 2, 10, 30)
+    feed["mask"][1] = -np.inf
+    session = onnx2gpu.Session(model, precision="fp16")
+    assert_close(session, onnxruntime.InferenceSession(model.SerializeToString()), feed)
+    assert families(session, feed) == ["attention"]

@@ -17,10 +17,18 @@ class Attention(Tensor):
         logits: [..., M, N]. An elementwise function of `Scores`, and of masks or biases.
         limit: If given, broadcasts to [..., M, 1]. From that key on a query's logits are minus
             infinity, so kernels need not read those keys.
+        zero_if_blind: Whether a query whose logits are all minus infinity may give zeros, not NaN.
     """
 
     def __init__(
-        self, queries: Tensor, keys: Tensor, values: Tensor, logits: Tensor, *limit: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        logits: Tensor,
+        *limit: Tensor,
+        zero_if_blind: bool = False,
     ) -> None:
         shape = (*logits.shape[:-1], values.shape[-2])
         super().__init__(shape, values.dtype, queries, keys, values, logits, *limit)
+        self.zero_if_blind = zero_if_blind

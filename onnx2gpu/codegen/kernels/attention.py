@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from onnx2gpu.codegen.functions import Function
 from onnx2gpu.codegen.kernels.operands import batch_position, write_loader, write_store
 from onnx2gpu.codegen.source import Code, Source
-from onnx2gpu.graph.attention import Scores
+from onnx2gpu.graph.attention import Attention, Scores
 from onnx2gpu.graph.dtypes import lowest
 from onnx2gpu.graph.movement import Position
 from onnx2gpu.graph.sizes import ceil_div, product, round_up
@@ -63,6 +63,7 @@ def write(spec: KernelSpec) -> Iterator[Code]:
         slices=slices,
         width=width,
         has_limit=has_limit,
+        zero_if_blind=isinstance(result, Attention) and result.zero_if_blind,
         row_stride=problem.row_stride,
     )
 

@@ -107,7 +107,9 @@ def _fused(result: Tensor) -> Tensor:
             twins[x] = x.with_inputs([twins.get(y, y) for y in x.inputs])
     queries, keys = match.scores.inputs
     logits = twins[match.logits]
-    fused = Attention(queries, keys, result.inputs[1], logits, *_limit(logits))
+    # Padding on the left sees no key, and its NaN would have every such prompt done twice.
+    operands = queries, keys, result.inputs[1], logits, *_limit(logits)
+    fused = Attention(*operands, zero_if_blind=match.hides_nan)
     return apply("expect_finite", fused) if match.hides_nan else fused
 
 
