@@ -54,6 +54,23 @@ def test_a_cache_moves_only_when_it_doubles(session):
     assert [slots.count(serial) for serial in dict.fromkeys(slots)] == [3, 4, 8, 1]
 
 
+def test_a_cache_whose_length_a_guard_bounds():
+    model = parse("""
+        main (float[past] cache, float[1] x) => (float[all] longer, float[some] last) {
+            longer = Concat <axis = 0> (cache, x)
+            start = Constant <value_ints = [-2]> ()
+            end = Constant <value_ints = [100]> ()
+            last = Slice (longer, start, end)
+        }""")
+    session, want = onnx2gpu.Session(model), floats(102)
+    cache = want[:98]
+    for length in range(99, 103):
+        feed = {"cache": cache, "x": want[length - 1 : length]}
+        cache, last = session.run(None, feed, on_device=["longer"])
+        assert_same(last, want[:length][-2:100])
+    assert_same(cache.numpy(), want)
+
+
 def test_dropped_entries_leave_their_room(session):
     past = extended(session, entries(4), entries(1))
     first = extended(session, past, entries(1, seed=1))

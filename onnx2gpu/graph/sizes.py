@@ -265,7 +265,10 @@ def typical(size: Size) -> int:
 
 def with_room(size: Size, least: int) -> Size:
     """At least `size` and `least`, and not live. It is less than twice the greater of the two."""
-    return least * Call(doubled_until, ceil_div(size, least)).expr
+    count = ceil_div(size, least)  # A guard that bounds the size may leave a number.
+    if isinstance(count, int):
+        return least * doubled_until(count)
+    return least * Call(doubled_until, count).expr
 
 
 def require(decision: bool) -> None:
