@@ -131,7 +131,8 @@ class Graph:
         inputs = list(dict.fromkeys(filter(None, given)))
         names = [self._name() for _ in range(outputs)]
         reads = [x.name if x else "" for x in given]
-        node = helper.make_node(operator, reads, names, names[0], **attributes)
+        domain, _, operator = operator.rpartition(".")
+        node = helper.make_node(operator, reads, names, names[0], domain=domain, **attributes)
         results = []
         for name, arrays in zip(names, self._evaluate(node, inputs), strict=True):
             magnitude = max(np.abs(a, dtype=np.float64).max(initial=0) for a in arrays)
@@ -207,4 +208,5 @@ class Graph:
 def _model(nodes, inputs, outputs, constants):
     weights = [numpy_helper.from_array(x.arrays[0], x.name) for x in constants]
     graph = helper.make_graph(nodes, "random", [x.declaration() for x in inputs], outputs, weights)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
+    opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)

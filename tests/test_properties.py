@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import onnx2gpu
 from onnx2gpu.execution import arguments
 from onnx2gpu.graph import convolution, scan
-from onnx2gpu.planner import layout, storage
+from onnx2gpu.planner import layout, legalize, storage
 from onnx2gpu.planner.costs import patch as patch_costs
 from onnx2gpu.planner.fusion import epilogues, rereads
 from onnx2gpu.planner.mma import fragments
@@ -48,6 +48,7 @@ THRESHOLDS = {
     "as if large": [
         (layout, "WORTH_A_DISPATCH", 0),
         (layout, "_MIN_REREADS", 0),
+        (legalize, "MIN_MATVEC_WEIGHTS", 0),
         (rereads, "WORTH_A_DISPATCH", 0),
         (rereads, "OPERATIONS_WORTH_A_DISPATCH", 0),
         (fragments, "MIN_PRODUCTS_IN_LIMBS", 0),
