@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx2gpu.graph.contraction import Packed, contract, rereads
-from onnx2gpu.graph.dtypes import FLOAT64, is_integer
+from onnx2gpu.graph.dtypes import FLOAT32, FLOAT64, is_computed_in_float32, is_integer
 from onnx2gpu.graph.movement import (
     Position,
+    Repeat,
     concat,
     move_axis,
     narrow,
@@ -22,7 +23,7 @@ from onnx2gpu.graph.movement import (
 from onnx2gpu.graph.reduction import Combiner, identity, reduce
 from onnx2gpu.graph.sizes import Shape, Size, ceil_div, product
 from onnx2gpu.graph.speculation import FINITE, may_assume
-from onnx2gpu.graph.tensor import Constant, Tensor, apply, dimensions, full
+from onnx2gpu.graph.tensor import Constant, Tensor, apply, cast, dimensions, full
 from onnx2gpu_runtime.errors import ModelError
 
 VECTOR = 8
@@ -111,6 +112,8 @@ def convolve(x: Tensor, weights: Tensor, geometry: Geometry, groups: int) -> Ten
             f"weights of {list(weights.shape)} in {groups} groups "
             f"do not fit an input of {list(x.shape)}"
         )
+    if groups == 1 and (upsampled := _convolve_upsampled(x, weights, geometry)) is not None:
+        return upsampled
     if width == 1 and groups > 1:
         copies = outputs // groups
         if copies > 1:
@@ -121,6 +124,40 @@ def convolve(x: Tensor, weights: Tensor, geometry: Geometry, groups: int) -> Ten
         if fewer < groups:
             return _watched(_convolve_as_product(x, merged, geometry, fewer))
     return _convolve_as_product(x, weights, geometry, groups)
+
+
+def _convolve_upsampled(x: Tensor, weights: Tensor, geometry: Geometry) -> Tensor | None:
+    """After a nearest upsample, taps that read copies of one pixel can be summed beforehand.
+
+    That is a transposed convolution: 3x3 after doubling becomes four phases of 2x2.
+    """
+    factors = [1] * len(geometry.kernel)
+    while isinstance(x, Repeat) and x.axis >= 2:
+        factors[x.axis - 2] *= x.count
+        x = x.inputs[0]
+    kernel = [taps + factor - 1 for taps, factor in zip(geometry.kernel, factors, strict=True)]
+    phase = [ceil_div(taps, factor) for taps, factor in zip(kernel, factors, strict=True)]
+    adds_zeros = math.prod(phase) * math.prod(factors) > math.prod(kernel)
+    if not (
+        math.prod(phase) < math.prod(geometry.kernel)
+        and {*geometry.strides, *geometry.dilations} == {1}
+        and isinstance(weights, Constant)
+        and is_computed_in_float32(x.dtype)
+        and (not adds_zeros or _may_add_zeros(x))
+        and not x.is_empty
+    ):
+        return None
+    sums = cast(move_axis(weights, 0, 1), FLOAT32)
+    for axis, (taps, factor) in enumerate(zip(geometry.kernel, factors, strict=True), 2):
+        flipped, rest = narrow(sums, axis, taps - 1, taps, -1), [0] * (x.rank - axis - 1)
+        shifted = [pad(flipped, [i, *rest], [factor - 1 - i, *rest]) for i in range(factor)]
+        sums = sum(shifted[1:], shifted[0])
+    before, after = (
+        [taps - 1 - amount for taps, amount in zip(geometry.kernel, side, strict=True)]
+        for side in (geometry.before, geometry.after)
+    )
+    transposed = Geometry(kernel, factors, geometry.dilations, before, after)
+    return convolve_transposed(x, cast(sums, x.dtype), transposed, 1)
 
 
 def _may_add_zeros(x: Tensor) -> bool:

@@ -55,6 +55,15 @@ class Reshape(View):
         return {}
 
 
+class Repeat(View):
+    """Each element `count` times in a row along an axis."""
+
+    def __init__(self, x: Tensor, axis: int, count: int) -> None:
+        shape = replaced(x.shape, axis, x.shape[axis] * count)
+        super().__init__(x, shape, lambda p: replaced(p, axis, p[axis] // count))
+        self.axis, self.count = axis, count
+
+
 class Pad(Tensor):
     """Its first input, surrounded by its second, a scalar."""
 

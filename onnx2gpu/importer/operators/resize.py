@@ -16,6 +16,7 @@ from onnx2gpu.graph.dtypes import FLOAT32, INT32, INT64, highest, is_float, lowe
 from onnx2gpu.graph.host import read_array, read_sizes
 from onnx2gpu.graph.movement import (
     Iota,
+    Repeat,
     iota,
     lookup,
     narrow,
@@ -163,10 +164,19 @@ def _nearest(x: Tensor, axis: _Axis, rounding: str) -> Tensor:
         return take(x, axis.clamped(whole + cast(rounds_up, INT32)), axis.index)
     slope, offset, divisor = axis.line()
 
-    def source(pixel: Size) -> Size:
-        numerator = 2 * (pixel * slope + offset) + _ROUNDINGS[rounding](divisor)
-        return smaller(larger(numerator, 0) // (2 * divisor), axis.old - 1)
+    def numerator(pixel: Size) -> Size:
+        return 2 * (pixel * slope + offset) + _ROUNDINGS[rounding](divisor)
 
+    def source(pixel: Size) -> Size:
+        return smaller(larger(numerator(pixel), 0) // (2 * divisor), axis.old - 1)
+
+    if (
+        isinstance(count := axis.up, int)
+        and same(slope * count, divisor)
+        and same(axis.old * count, axis.new)
+        and all(same(numerator(pixel) // (2 * divisor), 0) for pixel in (0, count - 1))
+    ):
+        return Repeat(x, axis.index, count)
     shape = replaced(x.shape, axis.index, axis.new)
     return reindex(x, shape, lambda p: replaced(p, axis.index, source(p[axis.index])))
 
