@@ -20,6 +20,9 @@ const int NEIGHBOURS = clamp(SUBGROUP / WORKER_STRIDE, 1, WORKERS);
 {% endfor %}
 
 {{ functions }}
+{% if of_moments %}
+{% include "moments.glsl" %}
+{% endif %}
 {% if prologue %}
 {% include "prologue.glsl" %}
 {% endif %}
@@ -59,6 +62,7 @@ void exchange{{ n }}(int local_row, int worker) {
     }
 }
 
+{% if not of_moments %}
 void accumulate{{ n }}(int row, int first_column) {
     {{ T }} totals[LANES];
     [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[lane] = {{ stage.identity }};
@@ -78,6 +82,7 @@ void accumulate{{ n }}(int row, int first_column) {
     [[unroll]] for (int i = 0; i < WIDTH; i++) reduced{{ n }}[i] = totals[i];
 }
 
+{% endif %}
 {% endfor %}
 {% if split_k %}
 #define PARTIAL {{ stages[0].type }}

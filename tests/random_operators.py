@@ -336,6 +336,31 @@ def normalization(g, x):
     return g.add(f"{kind}Normalization", x, *operands, epsilon=0.25, **options)
 
 
+@step(6)
+def group_norm(g, x):
+    """In each spelling, at times with a large mean, and at times not quite one."""
+    need(x.rank >= 3 and min(x.least))
+    x = convolution(g, x) if g.chance(0.5) else x
+    channels, spelling = x.fixed(1), g.pick("operator", "instance", "means")
+    groups = g.pick(*(n for n in range(1, channels + 1) if channels % n == 0))
+    if spelling == "operator":
+        operands = g.operand([channels]), g.operand([channels])
+        return g.add("GroupNormalization", x, *operands, num_groups=groups, epsilon=0.25)
+    y = g.add("Reshape", x, [0, groups, -1])
+    if spelling == "instance":
+        if g.chance(0.4):  # Only here does ONNX Runtime's own variance survive it.
+            with g.in_units_of(300):
+                y = g.add("Add", y, np.float32(300))
+        operands = g.operand([groups]), g.operand([groups])
+        y = g.add("InstanceNormalization", y, *operands, epsilon=0.25)
+    else:
+        centre = g.add("ReduceMean", g.pick(y, y, y, g.add("Abs", y)), g.pick([2], [2], [1, 2]))
+        y = g.add("Sub", y, centre)
+        variance = g.add("ReduceMean", g.add("Pow", y, 2.0), g.pick([2], [2], [1, 2]))
+        y = g.add("Div", y, g.add("Sqrt", g.add("Add", variance, 0.25)))
+    return g.add("Reshape", y, g.add("Shape", x))
+
+
 @step(4)
 def transpose(g, x):
     need(x.rank > 1)
@@ -452,6 +477,22 @@ def resize(g, x):
         return g.add("DepthToSpace", x, blocksize=2, mode=g.pick("DCR", "CRD"), exact=True)
     scales = [1.0, 1.0, g.pick(1.0, 2.0, 3.0), 2.0]
     return g.add("Resize", x, None, scales, mode=g.pick("nearest", "linear"))
+
+
+@step(8)
+def upsampled_convolution(g, x):
+    """Only some roundings repeat each pixel, and only some windows then have fewer taps."""
+    need(x.rank in (3, 4) and min(x.least))
+    scales = [1.0, g.pick(1.0, 1.0, 1.0, 2.0), *(g.pick(1.0, 2.0, 2.0, 3.0) for _ in x.shape[2:])]
+    transform = g.pick("asymmetric", "half_pixel")
+    rounding = g.pick("floor", "round_prefer_floor")
+    modes = {"coordinate_transformation_mode": transform, "nearest_mode": rounding}
+    y = g.add("Resize", x, None, scales, exact=True, **modes)
+    if g.chance(0.3):
+        return convolution(g, y)
+    kernel, channels = [g.pick(1, 2, 3, 3, 3, 5) for _ in x.shape[2:]], y.fixed(1)
+    weights = g.operand([g.length(40, False), channels, *kernel], channels * math.prod(kernel))
+    return g.add("Conv", y, weights, pads=[g.pick(0, k // 2, k // 2, k) for k in kernel * 2])
 
 
 @step(2)

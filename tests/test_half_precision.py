@@ -98,6 +98,9 @@ def test_what_the_model_shows_to_need_float32(row):
     row.check(precision="fp16")
 
 
+LONG_CHANNELS = node("Add", conv(normal(1, 8, 48, 48)), 300.0)
+
+
 @configurations("fp16", "no-float16")
 @table(
     {
@@ -112,6 +115,12 @@ def test_what_the_model_shows_to_need_float32(row):
             "InstanceNormalization",
             node("Add", conv(normal(1, 8, 9, 9)), 300.0),
             *[const(np.ones(8, np.float32))] * 2,
+        ),
+        "large-mean-of-long-groups": node(
+            "GroupNormalization", LONG_CHANNELS, normal(8), normal(8), num_groups=2
+        ),
+        "large-mean-of-long-channels": node(
+            "InstanceNormalization", LONG_CHANNELS, normal(8), normal(8)
         ),
         "large-logits": node("Softmax", node("Add", product(rows()), 1000.0)),
         "large-log-logits": node("LogSoftmax", node("Add", product(rows()), 1000.0)),

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import onnx2gpu
 from onnx2gpu.execution import arguments
 from onnx2gpu.graph import convolution, scan
+from onnx2gpu.graph.rewrites import moments
 from onnx2gpu.planner import layout, legalize, storage
 from onnx2gpu.planner.costs import patch as patch_costs
 from onnx2gpu.planner.fusion import epilogues, rereads
@@ -58,6 +59,8 @@ THRESHOLDS = {
     "as if long": [
         (epilogues, "SHORT_ROW", 2),
         (epilogues, "SHORT_LAST_AXIS", 2),
+        (legalize, "SHORT_GROUP", 2),
+        (moments, "MIN_CHANNEL_LENGTH", 2),
         (scan, "CHUNK", 4),
         (scan, "LONG", 4),
     ],

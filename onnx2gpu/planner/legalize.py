@@ -8,11 +8,14 @@ from onnx2gpu.graph.contraction import MatMul, MatVec, Packed, sum_of_products
 from onnx2gpu.graph.dtypes import INT32, is_computed_in_float32
 from onnx2gpu.graph.movement import Lookup, lookup, reshape, transpose
 from onnx2gpu.graph.quantized import Dequantize
+from onnx2gpu.graph.reduction import Reduce
 from onnx2gpu.graph.rewrites.attention import fuse_attention
+from onnx2gpu.graph.rewrites.moments import by_channel, gather_moments
 from onnx2gpu.graph.rewrites.rewriter import rewrite
 from onnx2gpu.graph.scattering import checked
-from onnx2gpu.graph.sizes import same
+from onnx2gpu.graph.sizes import hint, product, same
 from onnx2gpu.graph.tensor import Tensor, constant
+from onnx2gpu.planner.fusion.epilogues import can_revisit_rows
 from onnx2gpu.planner.kernels import attention, decode
 from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.capabilities import Capabilities
@@ -20,6 +23,8 @@ from onnx2gpu_runtime.capabilities import Capabilities
 MAX_MATVEC_ROWS = 8
 MIN_MATVEC_WEIGHTS = 1 << 16
 """Smaller dense products are plain reductions, which fuse with the sums around them."""
+SHORT_GROUP = 4096
+"""The most elements in a group of channels that one workgroup normalises."""
 MIN_BINDINGS = 32
 """For attention and for matrix-vector products, whose operands are never stored to save any."""
 _OTHER_BINDINGS = 3
@@ -28,7 +33,16 @@ _OTHER_BINDINGS = 3
 
 def legalize(outputs: Sequence[Tensor], options: Options) -> list[Tensor]:
     fused = fuse_attention(outputs, partial(_has_attention_kernel, options))
-    return rewrite(fused, partial(_legal, options.capabilities))
+    gathered = gather_moments(fused, partial(_needs_moments, options.capabilities))
+    return rewrite(gathered, partial(_legal, options.capabilities))
+
+
+def _needs_moments(capabilities: Capabilities, total: Reduce) -> bool:
+    """One workgroup is soon too slow for a row of several channels, whose loads are gathers."""
+    source, axes = by_channel(total)
+    row = hint(total.inputs[0].size) // hint(total.size)
+    is_group = row > hint(product(source.shape[axis] for axis in axes))
+    return (is_group and row > SHORT_GROUP) or not can_revisit_rows(total, capabilities)
 
 
 def _has_attention_kernel(options: Options, scores: MatMul, result: MatMul) -> bool:

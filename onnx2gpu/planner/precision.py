@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32
 from onnx2gpu.graph.half import SMALLEST_NORMAL
-from onnx2gpu.graph.reduction import Reduce
+from onnx2gpu.graph.reduction import Moments, Reduce
 from onnx2gpu.graph.sizes import product, same, same_shape
 from onnx2gpu.graph.tensor import Constant, Elementwise, Tensor, cast, where
 from onnx2gpu.planner.fusion.partition import INLINE
@@ -34,20 +34,30 @@ def row_errors(body: Sequence[Tensor], operands: Mapping[Tensor, Storage]) -> Te
 
     It is 1 at the limit of what is acceptable.
     """
-    if not any(x.dtype == FLOAT16 and x.role is Role.SCRATCH for x in operands.values()):
+    moments = [x for x in operands if isinstance(x, Moments)]
+    if not (moments or reads_rounded(operands)):
         return None
     sums = (x for x in body if isinstance(x, Reduce) and x.combiner == "add")
-    errors = [error for x in sums if x.dtype in (FLOAT16, FLOAT32) for error in _errors(x, body)]
-    return functools.reduce(operator.add, errors) if errors else None
+    floats = (x for x in sums if x.dtype in (FLOAT16, FLOAT32))
+    if not (errors := [error for x in floats for error in _errors(x, body, bool(moments))]):
+        return None
+    error = functools.reduce(operator.add, errors)
+    return error if reads_rounded(operands) else where(moments[0].is_rounded, error, 0)
 
 
-def _errors(total: Reduce, body: Sequence[Tensor]) -> Iterator[Tensor]:
+def reads_rounded(operands: Mapping[Tensor, Storage]) -> bool:
+    return any(x.dtype == FLOAT16 and x.role is Role.SCRATCH for x in operands.values())
+
+
+def _errors(total: Reduce, body: Sequence[Tensor], of_moments: bool) -> Iterator[Tensor]:
     def offset_of(x: Tensor) -> Tensor | None:
         """What is subtracted from each row to give `x`."""
         pair = _arguments(x, "sub", body)
         return cast(pair[1], FLOAT32) if pair and same_shape(pair[1].shape, total.shape) else None
 
     (terms,) = total.inputs
+    if of_moments and (parts := _arguments(terms, "add", body)):
+        _, terms = parts  # The first is the variance within a channel.
     choices = _arguments(terms, "where", body) or [terms]
     for logits in (x for choice in choices for x in _arguments(choice, "exp", body)):
         if (peak := offset_of(logits)) is not None:

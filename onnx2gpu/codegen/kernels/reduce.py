@@ -1,20 +1,21 @@
 """Reductions, several in turn over the same rows for softmax and the normalisations."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx2gpu.codegen import scalar_text
 from onnx2gpu.codegen.epilogue import write_epilogue
 from onnx2gpu.codegen.functions import Function
 from onnx2gpu.codegen.source import Code, Source
-from onnx2gpu.graph.dtypes import FLOAT32, INT32
-from onnx2gpu.graph.reduction import Reduce, identity
+from onnx2gpu.graph.dtypes import FLOAT32, INT32, DType
+from onnx2gpu.graph.reduction import Moments, Reduce, identity
 from onnx2gpu.graph.sizes import Size, ceil_div, typical
-from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.costs.reduce import BATCH, ReduceTile, prologue_workers
+from onnx2gpu.graph.tensor import Tensor, constant
+from onnx2gpu.planner.costs.reduce import BATCH, MOMENT_WORDS, ReduceTile, prologue_workers
 from onnx2gpu.planner.kernels.reduce import revisits_rows, rows_of, subgroup_of
 from onnx2gpu.planner.kernels.rows import Rows
-from onnx2gpu.planner.precision import row_errors
+from onnx2gpu.planner.positions import variable
+from onnx2gpu.planner.precision import reads_rounded, row_errors
 from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.storage import Storage
 from onnx2gpu.planner.values import Provided, Value
@@ -31,31 +32,27 @@ class Level(NamedTuple):
     workers: int
 
 
+class Stage(NamedTuple):
+    """One reduction, as `reduce.comp` takes it. A partial result fills `words` of type `word`."""
+
+    type: str
+    identity: str
+    combine: str
+    word: DType
+    words: int = 1
+
+
+_Written = tuple[list[Stage], dict[str, Any]]
+"""A kernel's stages, and the template's settings that go with its functions."""
+
+
 def write(spec: KernelSpec) -> Iterator[Code]:
     source, tile = Source(spec.capabilities), spec.tile
     threads = tile.rows * tile.workers
     prologue = [_write_level(x, source, i, threads) for i, x in enumerate(spec.producers)]
-    stages = [x for x in spec.anchors if isinstance(x, Reduce)]
     rows = rows_of(spec)
-
-    provided: dict[Tensor, Value] = {}
-    for number, stage in enumerate(stages):
-        _write_load(spec, _by_column(source, f"load{number}", rows), rows, stage, provided)
-        provided[stage] = Provided(stage.dtype, f"reduced{number}", varies=not rows.along_row)
-    if stores_rows := revisits_rows(spec):
-        function = _by_column(source, "store", rows)
-        write_epilogue(spec, function, provided, rows.position, (), rows.mask)
-    else:
-        function = Function(source, "store", ["row"], rows.result_lane, rows.width)
-        write_epilogue(spec, function, provided, rows.result_position, (), rows.rows.mask)
-
-    can_report = source.bindings < spec.capabilities.max_bindings
-    errors = row_errors(spec.body, spec.operands) if can_report else None
-    if errors is not None:
-        source.enable_reports()
-        function = Function(source, "row_errors", ["row"], rows.result_lane, rows.width)
-        evaluator = spec.evaluator(provided)
-        function.returns(evaluator.masked(errors, rows.result_position, rows.rows.mask, 0))
+    write_functions = _write_moments if isinstance(spec.result, Moments) else _write_stages
+    stages, settings = write_functions(spec, source, rows)
 
     row_groups, subgroup = ceil_div(rows.rows.count, tile.rows), subgroup_of(spec)
     bindings = {}
@@ -76,12 +73,50 @@ def write(spec: KernelSpec) -> Iterator[Code]:
         width=rows.width,
         batch=1 if spec.capabilities.software else batch,
         software=spec.capabilities.software,
-        stores_rows=stores_rows,
-        checks_rows=errors is not None,
-        stages=[_stage(source, stage) for stage in stages],
+        stages=stages,
         split_k=bindings,
         prologue=prologue,
+        **settings,
     )
+
+
+def _write_stages(spec: KernelSpec, source: Source, rows: Rows) -> _Written:
+    stages = [x for x in spec.anchors if isinstance(x, Reduce)]
+    provided: dict[Tensor, Value] = {}
+    for number, stage in enumerate(stages):
+        _write_load(spec, _by_column(source, f"load{number}", rows), rows, stage, provided)
+        provided[stage] = Provided(stage.dtype, f"reduced{number}", varies=not rows.along_row)
+    if stores_rows := revisits_rows(spec):
+        function = _by_column(source, "store", rows)
+        write_epilogue(spec, function, provided, rows.position, (), rows.mask)
+    else:
+        function = Function(source, "store", ["row"], rows.result_lane, rows.width)
+        write_epilogue(spec, function, provided, rows.result_position, (), rows.rows.mask)
+
+    can_report = source.bindings < spec.capabilities.max_bindings
+    errors = row_errors(spec.body, spec.operands) if can_report else None
+    if errors is not None:
+        source.enable_reports()
+        function = Function(source, "row_errors", ["row"], rows.result_lane, rows.width)
+        evaluator = spec.evaluator(provided)
+        function.returns(evaluator.masked(errors, rows.result_position, rows.rows.mask, 0))
+    settings = {"stores_rows": stores_rows, "checks_rows": errors is not None}
+    return [_stage(source, stage) for stage in stages], {"of_moments": False, **settings}
+
+
+def _write_moments(spec: KernelSpec, source: Source, rows: Rows) -> _Written:
+    """What `moments.glsl` calls."""
+    for name, x in (("ones", constant(1, FLOAT32)), ("values", spec.result.inputs[0])):
+        value = spec.evaluator().masked(x, rows.position if x.rank else (), rows.mask, 0)
+        _by_column(source, f"load_{name}", rows).returns(value)
+    parameters = ["row", "plane", f"float results[{rows.width}]"]
+    address = spec.storage.address((variable("plane", Moments.PLANES), *rows.result_position))
+    results = Provided(FLOAT32, "results", varies=not rows.along_row)
+    function = Function(source, "store_plane", parameters, rows.result_lane, rows.width)
+    function.stores(results, spec.storage, address, rows.rows.mask)
+    stage = Stage("vec3", "vec3(0)", "merge_moments(a, b)", FLOAT32, MOMENT_WORDS)
+    settings = {"stores_rows": False, "checks_rows": False, "of_moments": True}
+    return [stage], {"reads_rounded": reads_rounded(spec.operands), **settings}
 
 
 def _by_column(source: Source, name: str, rows: Rows) -> Function:
@@ -115,14 +150,15 @@ def _write_level(spec: KernelSpec, source: Source, number: int, threads: int) ->
     return Level(*counts, rows.lanes, rows.width, workers)
 
 
-def _stage(source: Source, stage: Reduce) -> dict[str, str]:
-    return {
-        "type": source.type(stage.dtype),
-        "identity": scalar_text.literal(identity(stage.combiner, stage.dtype), stage.dtype),
-        "combine": scalar_text.call(stage.combiner, stage.dtype, stage.dtype, ["a", "b"]),
-    }
+def _stage(source: Source, stage: Reduce) -> Stage:
+    return Stage(
+        source.type(stage.dtype),
+        scalar_text.literal(identity(stage.combiner, stage.dtype), stage.dtype),
+        scalar_text.call(stage.combiner, stage.dtype, stage.dtype, ["a", "b"]),
+        stage.dtype if stage.dtype.itemsize >= FLOAT32.itemsize else INT32,
+    )
 
 
-def _partials(stage: Reduce, row_groups: Size, tile: ReduceTile, width: int) -> Storage:
-    dtype = stage.dtype if stage.dtype.itemsize >= FLOAT32.itemsize else INT32
-    return Storage(Role.SCRATCH, dtype, (row_groups, tile.splits, tile.rows, width))
+def _partials(stage: Stage, row_groups: Size, tile: ReduceTile, width: int) -> Storage:
+    shape = row_groups, tile.splits, tile.rows, width * stage.words
+    return Storage(Role.SCRATCH, stage.word, shape)

@@ -12,6 +12,8 @@ BATCH = 4
 """Loads that a thread has in flight."""
 MAX_SPLITS = 1024
 MAX_WORKERS_WITHOUT_SUBGROUPS = 64
+MOMENT_WORDS = 4
+"""Three, and one of padding."""
 
 
 class ReduceTile(NamedTuple):
@@ -33,6 +35,12 @@ class Problem(NamedTuple):
     stages: int
     stores_rows: bool
     can_split: bool
+    of_moments: bool = False
+
+    @property
+    def width(self) -> int:
+        """How many results a thread has."""
+        return 1 if self.along_row else self.lanes
 
 
 @lru_cache(4096)
@@ -50,14 +58,20 @@ def candidates(
         iterations = ceil_div(problem.columns, tile.workers * tile.splits)
         return max(iterations - most_iterations, 0), cycles(problem, tile, target, target.reduce)
 
+    def fits(tile: ReduceTile) -> bool:
+        if not problem.of_moments:
+            return tile.rows * tile.workers * exchange_bytes < shared_bytes
+        sharers = tile.workers // _neighbours(problem, tile, subgroup or 1)
+        words = tile.rows * sharers * problem.width * MOMENT_WORDS
+        return sharers == 1 or 4 * words < shared_bytes
+
     options = [
         ReduceTile(threads // workers, workers, splits)
         for threads in thread_counts(capabilities)
-        if threads * exchange_bytes < shared_bytes
         for workers in _powers_of_two(min(threads, most_workers, 2 * problem.columns - 1))
         for splits in _powers_of_two(min(most_splits, problem.columns // workers or 1))
     ]
-    return sorted(options, key=rank)
+    return sorted(filter(fits, options), key=rank)
 
 
 def thread_counts(capabilities: Capabilities) -> list[int]:
@@ -79,6 +93,11 @@ def _powers_of_two(limit: int) -> list[int]:
     return [1 << exponent for exponent in range(limit.bit_length())]
 
 
+def _neighbours(problem: Problem, tile: ReduceTile, subgroup: int) -> int:
+    """How many of a row's workers are in one subgroup."""
+    return min(tile.workers, subgroup if problem.along_row else max(subgroup // tile.rows, 1))
+
+
 def cycles(problem: Problem, tile: ReduceTile, target: Target, rates: ReduceRates) -> float:
     (rows, workers, splits), core = tile, target.multiprocessor
     groups = ceil_div(problem.rows, rows) * splits
@@ -86,9 +105,7 @@ def cycles(problem: Problem, tile: ReduceTile, target: Target, rates: ReduceRate
     iterations = ceil_div(problem.columns, workers * splits)
     revisits = problem.stages - 1 + problem.stores_rows
 
-    width = 1 if problem.along_row else problem.lanes
-    most_neighbours = core.subgroup if problem.along_row else max(core.subgroup // rows, 1)
-    neighbours = min(workers, most_neighbours)
+    neighbours = _neighbours(problem, tile, core.subgroup)
     shuffles, partners = math.log2(neighbours), workers // neighbours - 1
     exchange = shuffles * rates.shuffle + (partners > 0) * rates.barrier + partners * rates.partner
     waits = ceil_div(iterations, BATCH) * rates.wait * (1 + revisits * rates.revisit)
@@ -96,7 +113,7 @@ def cycles(problem: Problem, tile: ReduceTile, target: Target, rates: ReduceRate
 
     run = workers if problem.along_row else min(rows, problem.rows)
     reading = iterations * rates.vector * (1 + rates.scatter / min(run, 8)) * (1 + revisits)
-    exchanging = problem.stages * width * (shuffles + partners * problem.stores_rows)
+    exchanging = problem.stages * problem.width * (shuffles + partners * problem.stores_rows)
     busy = threads * (reading + exchanging * rates.exchange + rates.thread)
     joining = rates.split + exchange + splits * rates.arrival + rates.wait * (splits // workers)
     return rates.launch + math.hypot(latency, busy) + (splits > 1) * joining

@@ -50,7 +50,7 @@ def _admit(
         return (*chain, node) if node.place else None
     if isinstance(node, Elementwise) and all(same_shape(x.shape, node.shape) for x in inside):
         return chain
-    if isinstance(anchor, Reduce) and not chain and _can_revisit_rows(anchor, capabilities):
+    if isinstance(anchor, Reduce) and not chain and can_revisit_rows(anchor, capabilities):
         whole = anchor.inputs[0].shape
         if isinstance(node, Elementwise) and same_shape(node.shape, whole):
             return chain
@@ -61,7 +61,7 @@ def _admit(
     return None
 
 
-def _can_revisit_rows(reduction: Reduce, capabilities: Capabilities) -> bool:
+def can_revisit_rows(reduction: Reduce, capabilities: Capabilities) -> bool:
     """Whether a row can stay with one workgroup, as softmax and normalisations need."""
     rows = hint(reduction.size)
     length = hint(reduction.inputs[0].size) // rows

@@ -1,5 +1,6 @@
 """Reductions, several in turn over the same rows for softmax and the normalisations."""
 
+from onnx2gpu.graph.reduction import Moments
 from onnx2gpu.graph.sizes import same_shape, typical
 from onnx2gpu.planner.costs.reduce import Problem, candidates
 from onnx2gpu.planner.kernels.family import Ranked, epilogue_placement
@@ -11,6 +12,8 @@ PROLOGUE_BYTES = 8192
 
 
 def place(kernel: Kernel) -> Placement:
+    if isinstance(kernel.result, Moments):
+        return kernel.placement()
     rows = rows_of(kernel)
     if revisits_rows(kernel):
         return epilogue_placement(kernel, rows.position, rows.lane, rows.lanes, kernel.reads_half)
@@ -21,7 +24,10 @@ def rank(spec: KernelSpec) -> Ranked:
     rows, stages, stores_rows = rows_of(spec), len(spec.anchors), revisits_rows(spec)
     can_split = stages == 1 and not stores_rows and spec.can_split and not spec.producers
     counts = typical(rows.rows.count), typical(rows.columns.count)
-    problem = Problem(*counts, rows.lanes, rows.along_row, stages, stores_rows, can_split)
+    of_moments = isinstance(spec.result, Moments)
+    problem = Problem(
+        *counts, rows.lanes, rows.along_row, stages, stores_rows, can_split, of_moments
+    )
     shared_bytes = spec.capabilities.shared_bytes - PROLOGUE_BYTES * bool(spec.producers)
     options = candidates(problem, subgroup_of(spec), shared_bytes, spec.options.target)
     if not spec.producers:

@@ -6,7 +6,7 @@ whichever of the two is contiguous in memory.
 
 from collections.abc import Sequence
 
-from onnx2gpu.graph.reduction import Reduce
+from onnx2gpu.graph.reduction import Moments, Reduce
 from onnx2gpu.graph.sizes import Size
 from onnx2gpu.planner.positions import LANE, Sweep, position_of, sweep, variable
 from onnx2gpu.planner.spec import Kernel
@@ -17,7 +17,7 @@ class Rows:
     def __init__(self, kernel: Kernel, most_lanes: tuple[int, int]) -> None:
         """`most_lanes` is for vectors across rows, and for those along a row."""
         reduction = kernel.anchors[0]
-        assert isinstance(reduction, Reduce)
+        assert isinstance(reduction, Reduce | Moments)
         shape = reduction.inputs[0].shape
         axis = kernel.contiguous_axis(reduction.inputs[0])
         self.along_row = axis in reduction.axes
