@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from onnx2gpu.cli import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = ["README.md", "docs/cli.md", "docs/python.md", "docs/onnxruntime.md"]
+PAGES = ["README.md", "docs/cli.md", "docs/python.md", "docs/onnxruntime.md", "docs/stand-in.md"]
 
 
 @pytest.fixture(autouse=True)
