@@ -1,10 +1,10 @@
 """Measure what it costs to go through ONNX Runtime, beside the same calls of a `Session`.
 
-    python -m benchmarks.provider OUT.json [NETWORK ...] [--decoder MODEL.onnx] [--host-memory]
+    python -m benchmarks.provider OUT.json [NETWORK ...] [--decoder SIZE] [--host-memory]
 
-The two take turns, and each figure is the median of the turns. A decoder is laid out as
-onnxruntime-genai's builder does. It writes one token a call, after a prompt of 300, with the logits
-on the host after each. Its figures are tokens a second, and each loop must give the same tokens.
+The two take turns, and each figure is the median of the turns. A decoder has 4-bit weights, and
+writes one token a call after a prompt of 300, with the logits on the host after each. Its figures
+are tokens a second. Timing it needs onnxruntime-genai.
 """
 
 import json
@@ -25,8 +25,9 @@ from onnx.parser import parse_model
 
 import onnx2gpu
 from benchmarks import measuring
-from benchmarks.measuring import Feed, Row, relative_error
-from models import zoo_graphs
+from benchmarks.measuring import Row, relative_error
+from models import decoders, zoo_graphs
+from models.generation import Decoder
 from onnx2gpu import provider
 from onnx2gpu.model import Precision
 from onnx2gpu.provider.factory import WEBGPU
@@ -34,6 +35,9 @@ from onnx2gpu.provider.factory import WEBGPU
 SMALL = "decoder", "mobilenet_v2", "shufflenet_v2", "resnet50"
 PROMPT = list(range(1, 301))
 _TURNS = 5
+
+Loop = Callable[[], Iterator[int]]
+"""It yields tokens without end, greedily."""
 
 
 def through_runtime(model: Path | bytes, **options: str) -> Any:
@@ -53,77 +57,54 @@ def measure_call(row: Row, model: onnx.ModelProto, precision: Precision) -> None
     row.update(session_us=ours, runtime_us=theirs, extra_us=theirs - ours, ratio=theirs / ours)
 
 
-class Decoder:
-    """Each loop yields tokens without end, greedily."""
+def direct(decoder: Decoder) -> Iterator[int]:
+    tokens, cache, length = PROMPT, decoder.empty_cache(), 0
+    while True:
+        logits, cache = decoder.step(np.array([tokens]), cache, length)
+        length, tokens = length + len(tokens), [_best(logits)]
+        yield tokens[0]
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        graph = onnx.load(path, load_external_data=False).graph
-        pasts = [port for port in graph.input if port.name.startswith("past")]
-        self.pasts = [port.name for port in pasts]
-        self.presents = [name.replace("past_key_values", "present") for name in self.pasts]
-        kind = pasts[0].type.tensor_type
-        _, heads, _, width = (length.dim_value for length in kind.shape.dim)
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
-        self.empty = np.zeros((1, heads, 0, width), dtype)
-        self.vocabulary = graph.output[0].type.tensor_type.shape.dim[-1].dim_value
 
-    def direct(self, session: onnx2gpu.Session) -> Iterator[int]:
-        cache: list[Any] = [self.empty] * len(self.pasts)
-        tokens, length = PROMPT, len(PROMPT)
+def bound(decoder: Decoder, session: Any) -> Iterator[int]:
+    cache = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, decoder.empty_cache()))
+    presents = [port.name for port in session.get_outputs()[1:]]
+    tokens, length, binding = PROMPT, 0, session.io_binding()
+    while True:
+        for name, value in decoder.feed(np.array([tokens]), cache, length).items():
+            if isinstance(value, np.ndarray):
+                binding.bind_cpu_input(name, value)
+            else:
+                binding.bind_ortvalue_input(name, value)
+        binding.bind_output("logits")
+        for name in presents:
+            binding.bind_output(name, "gpu")
+        session.run_with_iobinding(binding)
+        logits, *cache = binding.get_outputs()
+        length, tokens = length + len(tokens), [_best(logits.numpy())]
+        yield tokens[0]
+
+
+def in_genai(path: Path, shape: decoders.Shape, name: str) -> Loop:
+    import onnxruntime_genai as genai
+
+    layers = {"filename": path.name, "num_hidden_layers": shape.layers}
+    layers |= {"num_key_value_heads": shape.kv_heads, "head_size": shape.head}
+    described = {"type": "llama", "context_length": decoders.POSITIONS, "decoder": layers}
+    described |= {"vocab_size": shape.vocabulary, "eos_token_id": 0, "pad_token_id": 0}
+    path.with_name("genai_config.json").write_text(json.dumps({"model": described}))
+    provider.register(genai, name)
+    configuration = genai.Config(str(path.parent))
+    configuration.append_provider(name)
+    model = genai.Model(configuration)
+
+    def loop() -> Iterator[int]:
+        generator = genai.Generator(model, genai.GeneratorParams(model))
+        generator.append_tokens(PROMPT)
         while True:
-            feed = _feed(tokens, length) | dict(zip(self.pasts, cache, strict=True))
-            logits, *cache = session.run(["logits", *self.presents], feed, on_device=self.presents)
-            tokens, length = [_best(logits)], length + 1
-            yield tokens[0]
+            generator.generate_next_token()
+            yield int(generator.get_next_tokens()[0])
 
-    def bound(self, session: Any) -> Iterator[int]:
-        cache = [onnxruntime.OrtValue.ortvalue_from_numpy(self.empty)] * len(self.pasts)
-        tokens, length, binding = PROMPT, len(PROMPT), session.io_binding()
-        while True:
-            for name, array in _feed(tokens, length).items():
-                binding.bind_cpu_input(name, array)
-            binding.bind_output("logits")
-            for past, present, value in zip(self.pasts, self.presents, cache, strict=True):
-                binding.bind_ortvalue_input(past, value)
-                binding.bind_output(present, "gpu")
-            session.run_with_iobinding(binding)
-            logits, *cache = binding.get_outputs()
-            tokens, length = [_best(logits.numpy())], length + 1
-            yield tokens[0]
-
-    def in_genai(self, name: str, length: int) -> Callable[[], Iterator[int]]:
-        import onnxruntime_genai as genai
-
-        provider.register(genai, name)
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "genai_config.json").write_text(json.dumps(self._configuration(length)))
-            for file in self.path.resolve().parent.iterdir():
-                Path(folder, file.name).symlink_to(file)
-            configuration = genai.Config(folder)
-            configuration.append_provider(name)
-            model = genai.Model(configuration)
-
-        def loop() -> Iterator[int]:
-            generator = genai.Generator(model, genai.GeneratorParams(model))
-            generator.append_tokens(PROMPT)
-            while True:
-                generator.generate_next_token()
-                yield int(generator.get_next_tokens()[0])
-
-        return loop
-
-    def _configuration(self, length: int) -> dict[str, Any]:
-        _, heads, _, width = self.empty.shape
-        decoder = {"filename": self.path.name, "num_hidden_layers": len(self.pasts) // 2}
-        decoder |= {"num_key_value_heads": heads, "head_size": width}
-        model = {"type": "llama", "context_length": length, "vocab_size": self.vocabulary}
-        model |= {"decoder": decoder, "eos_token_id": 0, "pad_token_id": 0}
-        return {"model": model, "search": {"max_length": length}}
-
-
-def _feed(tokens: list[int], length: int) -> Feed:
-    return {"input_ids": np.array([tokens], "i8"), "attention_mask": np.ones((1, length), "i8")}
+    return loop
 
 
 def _best(logits: measuring.Array) -> int:
@@ -131,25 +112,25 @@ def _best(logits: measuring.Array) -> int:
     return int(logits[0, -1].view(f"i{logits.itemsize}").argmax())
 
 
-def generate(loop: Callable[[], Iterator[int]], steps: int) -> tuple[float, list[int]]:
+def generate(loop: Loop, steps: int) -> tuple[float, list[int]]:
     tokens = loop()
     first, start = next(tokens), time.perf_counter()
     rest = list(islice(tokens, steps))
     return steps / (time.perf_counter() - start), [first, *rest]
 
 
-def measure_decoder(table: measuring.Table, path: Path, steps: int) -> None:
-    decoder, length = Decoder(path), len(PROMPT) + steps + 2
-    direct = partial(decoder.direct, onnx2gpu.Session(path))
-    _, wanted = generate(direct, steps)
+def measure_decoder(table: measuring.Table, size: str, folder: Path, steps: int) -> None:
+    path, shape = decoders.write(folder / "decoder.onnx", size), decoders.SIZES[size]
+    decoder = Decoder(onnx2gpu.Session(path))
+    _, wanted = generate(partial(direct, decoder), steps)
     openers = {
-        "io_binding": lambda: partial(decoder.bound, through_runtime(path)),
-        "genai": partial(decoder.in_genai, provider.get_ep_name(), length),
-        "genai as WebGPU": partial(decoder.in_genai, WEBGPU, length),
+        "io_binding": lambda: partial(bound, decoder, through_runtime(path)),
+        "genai as WebGPU": partial(in_genai, path, shape, WEBGPU),
+        "genai": partial(in_genai, path, shape, provider.get_ep_name()),
     }
     for name, opener in openers.items():
-        with table.row(f"{path.stem} {name}") as row:
-            loops = direct, opener()
+        with table.row(f"{size} {name}") as row:
+            loops = partial(direct, decoder), opener()
             row["same_tokens"] = generate(loops[1], steps)[1] == wanted
             turns = [[generate(loop, steps)[0] for loop in loops] for _ in range(3)]
             ours, theirs = map(statistics.median, zip(*turns, strict=True))
@@ -160,14 +141,14 @@ def measure_decoder(table: measuring.Table, path: Path, steps: int) -> None:
 @measuring.out_argument
 @click.argument("names", nargs=-1, type=click.Choice(["relu", *zoo_graphs.NAMES]))
 @measuring.precision_option("fp16")
-@click.option("--decoder", "decoders", multiple=True, type=click.Path(True, path_type=Path))
+@click.option("--decoder", "sizes", multiple=True, type=click.Choice(list(decoders.SIZES)))
 @click.option("--host-memory", is_flag=True, help="Register without device memory, as `exec` does.")
 @click.option("--steps", default=128, show_default=True)
 def main(
     out: Path,
     names: Sequence[str],
     precisions: Sequence[Precision],
-    decoders: Sequence[Path],
+    sizes: Sequence[str],
     host_memory: bool,
     steps: int,
 ) -> None:
@@ -176,13 +157,14 @@ def main(
     relu = (
         '<ir_version: 10, opset_import: ["" : 21]> g (float[16] x) => (float[16] y) {y = Relu(x)}'
     )
-    for name in names or (() if decoders else ("relu", *SMALL)):
+    for name in names or (() if sizes else ("relu", *SMALL)):
         for precision in precisions:
             with table.row(f"{name} {precision}" + " host memory" * host_memory) as row:
                 model = parse_model(relu) if name == "relu" else zoo_graphs.load(name)
                 measure_call(row, model, precision)
-    for path in decoders:
-        measure_decoder(table, path, steps)
+    for size in sizes:
+        with tempfile.TemporaryDirectory() as folder:
+            measure_decoder(table, size, Path(folder), steps)
 
 
 if __name__ == "__main__":
