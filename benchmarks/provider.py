@@ -132,6 +132,7 @@ def measure_decoder(table: measuring.Table, size: str, folder: Path, steps: int)
         with table.row(f"{size} {name}") as row:
             loops = partial(direct, decoder), opener()
             row["same_tokens"] = generate(loops[1], steps)[1] == wanted
+            measuring.warm_up(partial(generate, loops[0], steps))
             turns = [[generate(loop, steps)[0] for loop in loops] for _ in range(3)]
             ours, theirs = map(statistics.median, zip(*turns, strict=True))
             row.update(session=ours, runtime=theirs, ratio=theirs / ours)
