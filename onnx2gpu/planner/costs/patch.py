@@ -22,8 +22,8 @@ QUAD = 4
 MAX_COLUMNS = 64
 MAX_OWN_PIXELS = 16
 """Each thread's, all of which are unrolled."""
-WIDTHS, HEIGHTS = (2, 4, 8, 16, 32), (1, 2, 4)
-"""Of a region, at most, and of a block."""
+MAX_WIDTH, HEIGHTS = 32, (1, 2, 4)
+"""Of a region, and of a block."""
 WORTHWHILE = 1.0
 """The most time that one kernel may take, as a multiple of that of the two."""
 
@@ -94,9 +94,8 @@ def _shapes(problem: Problem, table: Array, target: Target) -> tuple[Array, Arra
     weights = window.weighted * math.prod(window.taps) * columns / QUAD
     fits = (shared + weights) * VECTOR_BYTES <= target.capabilities.shared_bytes
     fits &= (depth < 2 * problem.product.depth) | (depth == depth.min())
-    widths = np.unique(_evened(window.output[1], np.array(WIDTHS))).tolist()
     numbers, shapes = [], []
-    for width, height in itertools.product(widths, HEIGHTS):
+    for width, height in itertools.product(_widths(window.output[1]), HEIGHTS):
         if height > 1 and not window.can_unroll(height, 1):
             continue
         most = ((rows // problem.patch((1, width))[1] - span) // stride + 1) // height
@@ -106,6 +105,13 @@ def _shapes(problem: Problem, table: Array, target: Target) -> tuple[Array, Arra
         numbers.append(found)
         shapes.append(np.stack(np.broadcast_arrays(down[found], width, height)))
     return np.concatenate(numbers), np.concatenate(shapes, axis=1)
+
+
+def _widths(line: int) -> list[int]:
+    """Of regions: near a power of two, or a line that is halved again and again."""
+    powers = 1 << np.arange(line.bit_length() + 1)
+    widths = np.union1d(_evened(line, powers), -(-line // powers))
+    return [int(width) for width in widths if min(2, line) <= width <= MAX_WIDTH]
 
 
 def _evened(length: int, most: Array) -> Array:
