@@ -131,6 +131,17 @@ void multiply{{ p }}(int i, int first_column, int vector, float a[ROWS][LANES]) 
         }
     }
 }
+
+// Taking off the offsets makes NaN of an infinity, so a sum that is NaN is made again without them.
+float plain_total{{ p }}(int row, int column) {
+    float total = 0.0;
+    [[dont_unroll]] for (int vector = 0; vector < VECTORS; vector++) {
+        float a[LANES] = load_a(row, vector, prefetch_load_a(row, vector));
+        float weights[LANES] = weights{{ p }}(column, vector, prefetch_weights{{ p }}(column, vector));
+        [[unroll]] for (int lane = 0; lane < LANES; lane++) total += weights[lane] * a[lane];
+    }
+    return total;
+}
 {% else %}
 Words_weights{{ p }} fetched_weights{{ p }}[BATCH][OWN_COLUMNS];
 
@@ -233,5 +244,12 @@ void run() {
             totals[p][0] += warp_sums[i][p][result_row][result_column];
         }
     }
-    store(result_row, GROUP * TILE_COLUMNS + result_column, totals, epilogue_words);
+    int column = GROUP * TILE_COLUMNS + result_column;
+{% for bits in products %}
+{% if bits %}
+{% set p = loop.index0 %}
+    if (op_isnan(totals[{{ p }}][0])) totals[{{ p }}][0] = plain_total{{ p }}(result_row, column);
+{% endif %}
+{% endfor %}
+    store(result_row, column, totals, epilogue_words);
 }

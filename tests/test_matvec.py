@@ -15,10 +15,11 @@ TOLERANCE = (1e-4, 1e-4)
 def quantized(x, depth, columns, bits=4, block=32, zeros=None):
     blocks = -(-depth // block)
     codes = uniform(0, 256, columns, blocks, block * bits // 8, dtype=np.uint8)
-    scales = normal(columns, blocks, scale=1 / (2**bits * depth**0.5))
+    dtype = getattr(x, "dtype", np.float32)
+    scales = normal(columns, blocks, scale=1 / (2**bits * depth**0.5), dtype=dtype)
     points = {
         "packed": [const(uniform(0, 256, columns, -(-blocks * bits // 8), dtype=np.uint8))],
-        "float": [const(uniform(6, 9, columns, blocks))],
+        "float": [const(uniform(6, 9, columns, blocks, dtype=dtype))],
     }.get(zeros, [])
     operands = x, const(codes), const(scales), *points
     sizes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
@@ -71,6 +72,12 @@ APART = {
 @table({k: ours(x) for k, x in FUSED.items()} | {k: ours(*x) for k, x in APART.items()})
 def test_products(row, precision):
     row.check(precision=precision)
+
+
+def test_an_infinity_stays_one():
+    x = np.linspace(-1, 1, 128, dtype=np.float32).reshape(2, 64)
+    x[0, 9], x[1, 40] = np.inf, -np.inf
+    ours(quantized(x, 64, 20, zeros="float")).check()
 
 
 @configurations("no-subgroups", "small-limits")

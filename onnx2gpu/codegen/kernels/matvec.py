@@ -71,12 +71,12 @@ def _write_weights(
     """Write the loaders of one matrix. Returns the bits of its codes, if they load those."""
     weights = product.inputs[1]
     columns, length = weights.shape
+    column, lane = variable("column", tiled_columns), variable(LANE, LANES)
+    k = vector * LANES + lane
+    mask = below(column, columns) + below(k, length)
+    load = Function(source, f"weights{number}", ["column", "vector"], lane, LANES, True)
+    load.returns(spec.evaluator().masked(weights, (column, k), mask, 0))
     if (blocks := quantized_blocks(product)) is None:
-        column, lane = variable("column", tiled_columns), variable(LANE, LANES)
-        k = vector * LANES + lane
-        mask = below(column, columns) + below(k, length)
-        load = Function(source, f"weights{number}", ["column", "vector"], lane, LANES, True)
-        load.returns(spec.evaluator().masked(weights, (column, k), mask, 0))
         return None
 
     lane = variable(LANE, QUAD)
