@@ -76,6 +76,9 @@ int live_{{ name }};
 {% endif %}
 {% include "bits.glsl" %}
 {% include "math.glsl" %}
+{% if matrix_type | default == "float16_t" %}
+{% include "nibbles.glsl" %}
+{% endif %}
 {% if "int64_t" in types or "uint64_t" in types %}
 {% include "int64.glsl" %}
 {% endif %}

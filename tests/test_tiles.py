@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from onnx2gpu_runtime.devices.device import open_device
-from tests.oracle import check, const, node, normal
-from tests.planning import pick_tiles
+from tests.oracle import case, check, const, node, normal, table
+from tests.planning import kernels_of, pick_tiles
+from tests.test_matvec import dense, quantized
 
 WANTED = {
     "waits": lambda tile: tile.buffers < 1 and tile.fragments == (2, 2, 3),
@@ -27,3 +29,38 @@ def test_convolutions_over_blocks_of_channels(monkeypatch, wanted):
     pick_tiles(monkeypatch, first_wanted)
     y = node("Conv", normal(1, 3, 9, 11), const(normal(64, 3, 5, 7, scale=0.1)), pads=[2] * 4)
     check(node("Conv", y, const(normal(20, 64, 3, 3, scale=0.05)), pads=[1] * 4), precision="fp16")
+
+
+def in_halves(rows, depth, columns, **options):
+    return quantized(normal(rows, depth, dtype=np.float16), depth, columns, **options)
+
+
+PRODUCTS = {
+    "ragged": node("Relu", dense(normal(2, 37, 100), 100, 45)),
+    "batched": node("MatMul", normal(3, 20, 72), normal(3, 72, 18)),
+    "nibbles": in_halves(19, 160, 37),
+    "nibbles-with-zeros": in_halves(12, 104, 24, zeros="packed"),
+    "nibbles-with-float-zeros": in_halves(12, 64, 9, block=16, zeros="float"),
+}
+
+
+@pytest.mark.parametrize("is_staged", [False, True], ids=["direct", "staged"])
+@table({name: case(x) for name, x in PRODUCTS.items()})
+def test_products_of_halves(row, is_staged, monkeypatch):
+    monkeypatch.setattr("onnx2gpu.planner.mma.staged.is_large", lambda *_: is_staged)
+    row.check(precision="fp16")
+
+
+def test_a_staged_tile_of_a_gpu_with_split_sums(monkeypatch):
+    device = open_device()
+    monkeypatch.setattr(device, "capabilities", replace(device.capabilities, software=False))
+    monkeypatch.setattr("onnx2gpu.planner.mma.staged.is_large", lambda *_: True)
+    pick_tiles(monkeypatch, lambda _, tiles: next((t for t in tiles if t.splits == 2), tiles[0]))
+    check(in_halves(70, 256, 70), precision="fp16")
+
+
+@pytest.mark.parametrize(("rows", "engine"), [(64, "fragments"), (2048, "staged")])
+def test_codes_go_straight_into_the_product(rows, engine):
+    x = normal(rows, 2048, dtype=np.float16)
+    kernels = kernels_of(quantized(x, 2048, 2048))
+    assert [(kernel.family, kernel.engine.name) for kernel in kernels] == [("matmul", engine)]

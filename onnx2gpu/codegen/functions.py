@@ -103,6 +103,11 @@ class Function:
         words = self._hold(early, "uvec4", bits(value, (), "uvec4(0)"), False)
         self._finish("uvec4", f"return {words};")
 
+    def returns_nibbles(self, word: Value, zero: Value, scale: Value) -> None:
+        """Finish it as a loader of eight halves, which it makes of a word of codes."""
+        arguments = ", ".join(map(self._value, (word, zero, scale)))
+        self._finish("uvec4", f"return halves_of_nibbles({arguments});")
+
     def stores(
         self, value: Value, storage: Storage, address: Size, mask: Mask, overhang: Mask = ()
     ) -> None:

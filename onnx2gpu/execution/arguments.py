@@ -93,7 +93,8 @@ class Arguments:
                 least *= VOLUME_STEP
             require(least <= volume < least * VOLUME_STEP)
             spread = (least * VOLUME_STEP**part for part in (0.2, 0.45, 0.7, 0.95))
-            self.scope.scales = tuple(sample / hint(volume) for sample in spread)
+            # Today's size counts twice, since it is the likeliest to come again.
+            self.scope.scales = (1.0, 1.0, *(sample / hint(volume) for sample in spread))
 
     @property
     def signature(self) -> Signature:

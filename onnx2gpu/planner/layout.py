@@ -9,14 +9,16 @@ from dataclasses import replace
 from functools import cache, partial
 
 from onnx2gpu.graph.caches import Append
-from onnx2gpu.graph.contraction import Packed
+from onnx2gpu.graph.contraction import MatMul, Packed
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32
 from onnx2gpu.graph.movement import Lookup
+from onnx2gpu.graph.quantized import half_nibbles
 from onnx2gpu.graph.sizes import hint, same
 from onnx2gpu.graph.tensor import Constant, Input, Tensor, ancestry
 from onnx2gpu.planner.fusion import Fusion
 from onnx2gpu.planner.fusion.rereads import WORTH_A_DISPATCH
 from onnx2gpu.planner.kernels import FAMILIES, append, family_of
+from onnx2gpu.planner.mma import engine_for
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.positions import probe
 from onnx2gpu.planner.precision import deciding_nodes
@@ -159,8 +161,12 @@ def _converted(
 def _needs_conversion(kernel: Kernel) -> bool:
     packed = kernel.result
     assert isinstance(packed, Packed)
+    if half_nibbles(packed, _LANES) is not None:
+        in_half, capabilities = kernel.in_half(packed.dtype), kernel.options.capabilities
+        if engine_for(MatMul(packed, packed), in_half, capabilities).multiplies_halves:
+            return False
     position, lane = probe(packed.shape, packed.axis, _LANES)
     read = list(loads(kernel.evaluator().value(packed, position)))
     too_wide = kernel.in_half(packed.dtype) and all(x.storage.dtype == FLOAT32 for x in read)
-    # Quantised weights are expanded for the length of one product, and not by each of its tiles.
+    # Other quantised weights are expanded once for a product, and not by each of its tiles.
     return packed.is_fixed or too_wide or any(is_gather(load, lane, _LANES) for load in read)

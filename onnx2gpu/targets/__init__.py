@@ -45,6 +45,7 @@ class MatmulRates(NamedTuple):
     in_period: float
     copy: float
     convert: float
+    unpack: float
     fill_byte: float
     window_reuse: float
     product: float

@@ -16,21 +16,23 @@ int column_of(int staged_row) {
     return remainder(staged_row, QUADS) * 4 + quotient(staged_row, QUADS);
 }
 
-void stage_vector(int index, T values[4]) {
+uvec4 as_words(T values[4]) {
     uvec4 words;
     [[unroll]] for (int i = 0; i < 4; i++) words[i] = to_bits_{{ type }}32(values[i]);
-    staged[index] = words;
+    return words;
 }
+
+// A step is one slice.
+ivec2 phase_and_vector(int vector) { return ivec2(0, vector); }
 
 {% for name, operand in operands.items() %}
 {% set extent = tile.rows if name == "a" else tile.columns %}
-{% set slots = extent * tile.depth // engine.lanes %}
-{% set loads = (slots + threads - 1) // threads %}
-Words_load_{{ name }} fetched_{{ name }}[{{ loads }}];
+const int SLOTS_{{ name }} = {{ extent }} * SLICE_VECTORS;
+const int LOADS_{{ name }} = (SLOTS_{{ name }} + THREADS - 1) / THREADS;
 
 // The row and the vector of the slice that a thread moves. Spare threads repeat the last one.
 ivec2 slot_{{ name }}(int i) {
-    int slot = min(i * THREADS + THREAD, {{ slots - 1 }});
+    int slot = min(i * THREADS + THREAD, SLOTS_{{ name }} - 1);
 {% if operand.scattered %}
     // Elements along K lie apart, so neighbouring threads take neighbouring rows.
     return ivec2(remainder(slot, {{ extent }}), quotient(slot, {{ extent }}));
@@ -48,26 +50,8 @@ int row_{{ name }}(ivec2 corner, ivec2 slot) {
 {% endif %}
 }
 
-void fetch_{{ name }}(int item, ivec2 corner, int step) {
-    [[unroll]] for (int i = 0; i < {{ loads }}; i++) {
-        ivec2 slot = slot_{{ name }}(i);
-        fetched_{{ name }}[i] = prefetch_load_{{ name }}(
-            item, row_{{ name }}(corner, slot), step, 0, slot.y, 0);
-    }
-}
-
-void stage_{{ name }}(int item, ivec2 corner, int step, int start) {
-    [[unroll]] for (int i = 0; i < {{ loads }}; i++) {
-        ivec2 slot = slot_{{ name }}(i);
-        T values[LANES] = load_{{ name }}(
-            item, row_{{ name }}(corner, slot), step, 0, slot.y, 0, fetched_{{ name }}[i]);
-        if (i * THREADS + THREAD < {{ slots }}) {
-            stage_vector(start + slot.x * OPERAND_STRIDE + slot.y, values);
-        }
-    }
-}
-
 {% endfor %}
+{% include "mma/staging.glsl" %}
 void add_products(inout T sum, uvec4 a, uvec4 b) {
     [[unroll]] for (int k = 0; k < 4; k++) {
         sum += from_bits_{{ type }}32(a[k]) * from_bits_{{ type }}32(b[k]);
@@ -122,7 +106,8 @@ void stage_sums(ivec3 warp, int pass) {
     [[unroll]] for (int i = 0; i < PER_PASS; i++) {
         int row = warp.z * BAND_ROWS + i * WARPS.x + warp.x;
         [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) {
-            stage_vector(row * RESULT_STRIDE + j * WARPS.y + warp.y, sums[pass * PER_PASS + i][j]);
+            int index = row * RESULT_STRIDE + j * WARPS.y + warp.y;
+            staged[index] = as_words(sums[pass * PER_PASS + i][j]);
         }
     }
 }

@@ -5,9 +5,9 @@
 // registers, and other warps work while it waits.
 
 {% include "fragments.glsl" %}
+{% include "mma/matrix_sums.glsl" %}
 #define EACH_PHASE [[unroll]] for (int phase = 0; phase < FRAGMENTS.z; phase++)
 
-FRAGMENT_SUM sums[FRAGMENTS.x][FRAGMENTS.y];
 Fetched_a fetched_a[FRAGMENTS.z][FRAGMENTS.x];
 Fetched_b fetched_b[FRAGMENTS.z][FRAGMENTS.y];
 
@@ -39,9 +39,7 @@ void multiply_slice(int item, ivec2 corner, ivec3 warp, int step, int phase) {
 }
 
 void multiply_steps(int item, ivec2 corner, ivec3 warp, int first, int end) {
-    [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
-        [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) sums[i][j] = FRAGMENT_SUM(0.0);
-    }
+    clear_sums();
 {% if tile.buffers and refetches %}
     EACH_PHASE fetch_slice(item, corner, warp, first, phase);
     [[dont_unroll]] for (int step = first; step < end - 1; step++) {
@@ -65,16 +63,4 @@ void multiply_steps(int item, ivec2 corner, ivec3 warp, int first, int end) {
         }
     }
 {% endif %}
-}
-
-void stage_sums(ivec3 warp, int pass) {
-    const int PER_PASS = FRAGMENTS.x / PASSES;
-    [[unroll]] for (int i = 0; i < PER_PASS; i++) {
-        int row = warp.z * BAND_ROWS + (i * WARPS.x + warp.x) * FRAGMENT.x;
-        [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) {
-            int start = row * RESULT_STRIDE + (j * WARPS.y + warp.y) * (FRAGMENT.y / 4);
-            coopMatStore(sums[pass * PER_PASS + i][j], staged, start, RESULT_STRIDE,
-                         gl_CooperativeMatrixLayoutRowMajor);
-        }
-    }
 }

@@ -9,6 +9,7 @@ from onnx2gpu.graph.dtypes import FLOAT16
 from onnx2gpu.graph.movement import Position, unflatten_position
 from onnx2gpu.graph.sizes import Shape, Size, product, same
 from onnx2gpu.graph.tensor import Tensor
+from onnx2gpu.planner.kernels.matmul import loaded_nibbles
 from onnx2gpu.planner.mma.engine import Engine, Slicing
 from onnx2gpu.planner.positions import (
     LANE,
@@ -63,8 +64,18 @@ def write_loader(
         return Loader(last_row, moves_halves=True, limbs=engine.limbs)
 
     k = number * slice_depth + offset
+    if (blocks := loaded_nibbles(spec, x, engine)) is not None:
+        (words, scales, zeros), first = blocks.inputs, k - lane
+        evaluator, inside, block = spec.evaluator(), below(first, depth), first // blocks.block
+        function.returns_nibbles(
+            evaluator.value(words, (row, first // lanes), inside),
+            evaluator.value(zeros, (row, block)[: zeros.rank], inside),
+            evaluator.masked(scales, (row, block)[: scales.rank], inside, 0),
+        )
+        return Loader(last_row, moves_halves=True)
+
     value = spec.evaluator().masked(x, (*item, row, k), below(k, depth), 0)
-    in_half = engine.matrix_type == "float16_t"
+    in_half = engine.multiplies_halves
     moves_halves = in_half and function.moves_halves(value)
     if moves_halves:
         function.returns_halves(value)

@@ -22,9 +22,11 @@ class Reading(NamedTuple):
     """What it takes to load one vector of an operand."""
 
     loads: int
-    itemsize: int
+    itemsize: float
     is_weight: bool
     is_window: bool
+    unpacks: bool = False
+    """Whether it makes halves of codes."""
 
 
 class Problem(NamedTuple):
@@ -117,6 +119,7 @@ def cycles(
         work = (
             reading.loads * (rates.address + reading.is_window * windowing + ahead * rates.copy)
             + converts * rates.convert
+            + reading.unpacks * rates.unpack
         )
         issuing = issuing + vectors * work
         held = held + vectors / threads * (reading.loads if gathers else vector_bytes / 4)

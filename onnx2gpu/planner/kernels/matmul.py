@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from onnx2gpu.graph.contraction import MatMul, Packed
 from onnx2gpu.graph.movement import replaced
+from onnx2gpu.graph.quantized import Dequantize, half_nibbles
 from onnx2gpu.graph.sizes import Expr, hint, product
 from onnx2gpu.graph.tensor import Input, Tensor
 from onnx2gpu.planner.costs.matmul import Problem, Reading, candidates
@@ -17,14 +18,18 @@ from onnx2gpu.planner.spec import Kernel, KernelSpec, Placement
 from onnx2gpu.planner.storage import SlicedLayout
 from onnx2gpu.planner.values import is_gather, loads
 
+_NIBBLE_BYTES = 0.75
+"""For each weight: a thread loads four bytes of codes and two of a scale, for eight."""
+
 
 def engine(anchors: Sequence[Tensor], nodes: Sequence[str], options: Options) -> Engine:
     (node,) = anchors
     assert isinstance(node, MatMul)
-    a, b = node.inputs
-    if options.is_decoder and b.is_fixed:  # A step takes the engine of a prompt, and its layout.
+    (a, b), in_half = node.inputs, options.in_half(node.dtype, nodes)
+    if options.is_decoder and b.is_fixed and not in_half:
+        # A step takes the engine of a prompt, and its layout. All engines lay halves out alike.
         node = MatMul(Input(replaced(a.shape, -2, TYPICAL_OPEN_SIZE), a.dtype), b)
-    return engine_for(node, options.in_half(node.dtype, nodes), options.capabilities)
+    return engine_for(node, in_half, options.capabilities)
 
 
 def place(kernel: Kernel) -> Placement:
@@ -55,13 +60,23 @@ def problem_of(kernel: Kernel) -> Problem:
         hint(a.shape[-1]),
         kernel.engine,
         kernel.can_split,
-        (_reading(kernel, a, kernel.engine.lanes), _reading(kernel, b, kernel.engine.lanes)),
+        (_reading(kernel, a, kernel.engine), _reading(kernel, b, kernel.engine)),
         node.period,
     )
 
 
-def _reading(kernel: Kernel, x: Tensor, lanes: int) -> Reading:
-    storage = kernel.operands.get(x)
+def loaded_nibbles(kernel: Kernel, x: Tensor, engine: Engine) -> Dequantize | None:
+    """An operand whose 4-bit codes go straight into fragments."""
+    blocks = half_nibbles(x, engine.lanes) if engine.multiplies_halves else None
+    return None if x in kernel.operands or blocks in kernel.operands else blocks
+
+
+def _reading(kernel: Kernel, x: Tensor, engine: Engine) -> Reading:
+    storage, lanes = kernel.operands.get(x), engine.lanes
+    if loaded_nibbles(kernel, x, engine) is not None:
+        return Reading(
+            loads=1, itemsize=_NIBBLE_BYTES, is_weight=True, is_window=False, unpacks=True
+        )
     if storage and isinstance(storage.layout, SlicedLayout):
         itemsize = storage.dtype.itemsize * storage.layout.limbs
         return Reading(loads=1, itemsize=itemsize, is_weight=True, is_window=False)

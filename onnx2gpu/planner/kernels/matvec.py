@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from onnx2gpu.graph.contraction import MatMul, MatVec
-from onnx2gpu.graph.dtypes import UINT32
 from onnx2gpu.graph.quantized import Dequantize
 from onnx2gpu.graph.sizes import ceil_div
 from onnx2gpu.graph.tensor import Tensor
@@ -39,7 +38,4 @@ def rank(spec: KernelSpec) -> Ranked:
 def quantized_blocks(product: MatVec) -> Dequantize | None:
     """Its weights, if a vector of them is whole words of codes with one scale."""
     (weights,) = product.inputs[1].inputs
-    if not isinstance(weights, Dequantize) or weights.inputs[0].dtype != UINT32:
-        return None
-    is_whole = all(n % LANES == 0 for n in (weights.block, int(weights.shape[1])))
-    return weights if is_whole and weights.codes_per_word <= LANES else None
+    return weights if isinstance(weights, Dequantize) and weights.is_whole(LANES) else None

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 
 from onnx2gpu.graph.contraction import MatMul
-from onnx2gpu.planner.mma import fma, fragments
+from onnx2gpu.planner.mma import fma, fragments, staged
 from onnx2gpu.planner.mma.engine import Engine
 from onnx2gpu_runtime.capabilities import Capabilities
 
-OFFERS: list[Callable[[MatMul, bool, Capabilities], Engine | None]] = [fragments.offer, fma.offer]
+OFFERS: list[Callable[[MatMul, bool, Capabilities], Engine | None]] = [
+    staged.offer,
+    fragments.offer,
+    fma.offer,
+]
 """The fastest first. Each gives its engine for a product, or None if it has none that suits."""
 
 

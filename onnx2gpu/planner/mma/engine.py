@@ -54,6 +54,10 @@ class Engine(ABC):
     """Float32 goes on matrices as two bfloat16 limbs, the value and its rounding error."""
 
     @property
+    def multiplies_halves(self) -> bool:
+        return self.matrix_type == "float16_t"
+
+    @property
     def weight_layout(self) -> SlicedLayout | None:
         """How constant operands must be stored, unless any layout will do."""
         return None
@@ -90,8 +94,8 @@ class Tile:
     warps: tuple[int, int, int]
     """In the workgroup: along M, N and K."""
     buffers: int
-    """Steps of the operands that are loaded ahead: into registers for matrices, and else into
-    shared memory."""
+    """Steps of the operands that are loaded ahead: into shared memory if the engine stages them,
+    and else into registers."""
     passes: int
     """The results leave through shared memory, in this many bands of rows."""
     splits: int = 1
@@ -99,6 +103,11 @@ class Tile:
 
     def having(self, buffers: int, passes: int) -> "Tile":
         return Tile(self.engine, self.fragments, self.warps, buffers, passes)
+
+    def most_buffered(self, passes: Sequence[int], limit: int) -> list["Tile"]:
+        """The variant with the most buffers and then the fewest passes, if any fits the limit."""
+        options = (self.having(buffers, n) for buffers in (2, 1) for n in passes)
+        return [x for x in options if x.shared_vectors <= limit][:1]
 
     @property
     def rows(self) -> int:

@@ -1,6 +1,5 @@
 """Single threads multiply and add, from operands in shared memory. Every device can."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -25,9 +24,7 @@ class Fma(Engine):
         return Slicing(steps, 1, tile.depth)
 
     def variants(self, tile: Tile, passes: Sequence[int], limit: int) -> Iterable[Tile]:
-        """The one with the most buffers and then the fewest passes."""
-        options = (tile.having(buffers, n) for buffers in (2, 1) for n in passes)
-        return itertools.islice((x for x in options if x.shared_vectors <= limit), 1)
+        return tile.most_buffered(passes, limit)
 
 
 def offer(product: MatMul, in_half: bool, capabilities: Capabilities) -> Fma:

@@ -1,0 +1,21 @@
+// A warp's totals, as cooperative matrices.
+
+FRAGMENT_SUM sums[FRAGMENTS.x][FRAGMENTS.y];
+
+void clear_sums() {
+    [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
+        [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) sums[i][j] = FRAGMENT_SUM(0.0);
+    }
+}
+
+void stage_sums(ivec3 warp, int pass) {
+    const int PER_PASS = FRAGMENTS.x / PASSES;
+    [[unroll]] for (int i = 0; i < PER_PASS; i++) {
+        int row = warp.z * BAND_ROWS + (i * WARPS.x + warp.x) * FRAGMENT.x;
+        [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) {
+            int start = row * RESULT_STRIDE + (j * WARPS.y + warp.y) * (FRAGMENT.y / 4);
+            coopMatStore(sums[pass * PER_PASS + i][j], staged, start, RESULT_STRIDE,
+                         gl_CooperativeMatrixLayoutRowMajor);
+        }
+    }
+}
