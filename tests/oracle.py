@@ -266,14 +266,18 @@ class Configuration:
 
     precision: str | None = None
     limits: dict = field(default_factory=dict)
+    hides_layouts: bool = False
 
     def applied_to(self, capabilities):
+        if self.hides_layouts and capabilities.matrix:
+            capabilities = replace(capabilities, matrix=capabilities.matrix.without_layouts())
         return replace(capabilities, **self.limits)
 
 
 CONFIGURATIONS = {
     "fp32": Configuration(),
     "fp16": Configuration("fp16"),
+    "no-layouts": Configuration("fp16", hides_layouts=True),
     "no-matrices": Configuration("fp16", {"matrix": None}),
     "no-float16": Configuration("fp16", {"matrix": None, "float16": False}),
     "no-subgroups": Configuration(None, {"matrix": None, "subgroup_size": None}),
@@ -282,6 +286,11 @@ CONFIGURATIONS = {
         None, {"max_threads": 128, "max_bindings": 4, "shared_bytes": 16_384, "memory_model": False}
     ),
 }
+
+
+def fuses_attention():
+    matrix = open_device().capabilities.matrix
+    return bool(matrix and matrix.layouts)
 
 
 def configurations(*names):

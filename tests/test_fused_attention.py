@@ -6,7 +6,6 @@ import onnxruntime
 import pytest
 
 import onnx2gpu
-from onnx2gpu_runtime.devices.device import open_device
 from tests.planning import pick_tiles
 
 MODEL = """
@@ -59,9 +58,7 @@ def test_it_is_one_kernel_for_any_lengths(monkeypatch, width, value_width, rank)
         feed = inputs(width, value_width, *shape)
         assert_close(session, oracle, feed)
     unfused = ["matmul", "reduce", "matmul"]
-    assert families(session, feed) == (
-        ["attention"] if open_device().capabilities.matrix else unfused
-    )
+    assert families(session, feed) == (["attention"] if fuses_attention() else unfused)
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e4])

@@ -24,7 +24,7 @@ TIED = """
 @pytest.mark.parametrize(("precision", "itemsize", "error"), [("fp16", 2, 1e-3), ("fp32", 4, 1e-5)])
 def test_a_step_reads_one_table_in_the_layout_of_a_prompt(monkeypatch, precision, itemsize, error):
     device, table = open_device(), floats(1024, 64)
-    if matrix := device.capabilities.matrix:  # A step needs only their layout.
+    if (matrix := device.capabilities.matrix) and matrix.layouts:  # A step needs only those.
         with_limbs = replace(device.capabilities, matrix=replace(matrix, bfloat16=True))
         monkeypatch.setattr(device, "capabilities", with_limbs)
     session = onnx2gpu.Session(parse(TIED, table=table), precision=precision)

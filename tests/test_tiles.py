@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onnx2gpu_runtime.devices.device import open_device
-from tests.oracle import case, check, const, node, normal, table
+from tests.oracle import case, check, configurations, const, node, normal, table
 from tests.planning import kernels_of, pick_tiles
 from tests.test_matvec import dense, quantized
 
@@ -38,19 +38,20 @@ def in_halves(rows, depth, columns, **options):
 PRODUCTS = {
     "ragged": node("Relu", dense(normal(2, 37, 100), 100, 45)),
     "batched": node("MatMul", normal(3, 20, 72), normal(3, 72, 18)),
+    "convolution": node("Conv", normal(1, 5, 9, 11), const(normal(20, 5, 3, 3)), pads=[1] * 4),
     "nibbles": in_halves(19, 160, 37),
     "nibbles-with-zeros": in_halves(12, 104, 24, zeros="packed"),
     "nibbles-with-float-zeros": in_halves(12, 64, 9, block=16, zeros="float"),
 }
 
 
-@pytest.mark.parametrize("is_staged", [False, True], ids=["direct", "staged"])
+@configurations("fp16", "no-layouts")
 @table({name: case(x) for name, x in PRODUCTS.items()})
-def test_products_of_halves(row, is_staged, monkeypatch):
-    monkeypatch.setattr("onnx2gpu.planner.mma.staged.is_large", lambda *_: is_staged)
-    row.check(precision="fp16")
+def test_products_of_halves(row, precision):
+    row.check(precision=precision)
 
 
+@pytest.mark.slow
 def test_a_staged_tile_of_a_gpu_with_split_sums(monkeypatch):
     device = open_device()
     monkeypatch.setattr(device, "capabilities", replace(device.capabilities, software=False))

@@ -172,7 +172,7 @@ def target_for(capabilities: Capabilities) -> Target:
     data = tomllib.loads(files(__name__).joinpath("hopper.toml").read_text(encoding="utf-8"))
     return Target(
         capabilities,
-        Multiprocessor(**data["multiprocessor"]),
+        Multiprocessor(**data["multiprocessor"], thread_registers=capabilities.thread_registers),
         {engine: MatmulRates(**rates) for engine, rates in data["matmul"].items()},
         WindowRates(**data["window"]),
         PatchRates(**data["patch"]),

@@ -52,7 +52,8 @@ int row_{{ name }}(ivec2 corner, ivec2 slot) {
 {% endfor %}
 {% include "mma/staging.glsl" %}
 void multiply(ivec3 warp, int a_start, int b_start) {
-    [[unroll]] for (int vector = 0; vector < STEP_VECTORS; vector += MATRIX_DEPTH / LANES) {
+    const int MATRIX_VECTORS = MATRIX_DEPTH / LANES;
+    [[{{ engine.inner_loop }}]] for (int vector = 0; vector < STEP_VECTORS; vector += MATRIX_VECTORS) {
         FRAGMENT_B b[FRAGMENTS.y];
         [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) {
             int start = b_start + (j * WARPS.y + warp.y) * FRAGMENT.y * OPERAND_STRIDE + vector;

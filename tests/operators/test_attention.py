@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import (
     Example,
     case,
@@ -9,6 +8,7 @@ from tests.oracle import (
     check_refused,
     configurations,
     const,
+    fuses_attention,
     node,
     normal,
     onnx_runtime,
@@ -239,7 +239,7 @@ def test_right_padded_chunks():
     check(node("Slice", chunk, [0], [2], [1]))  # the padding's results are unspecified
 
 
-@pytest.mark.skipif(not open_device().capabilities.matrix, reason="needs matrix units")
+@pytest.mark.skipif(not fuses_attention(), reason="needs matrix units")
 def test_grouped_attention_reaches_the_fused_kernel():
     prompt = grouped(12, 40, [18], *angles(8), do_rotary=1, packed=True)
     session = check(prompt, precision="fp16")

@@ -77,11 +77,13 @@ def test_bfloat16_needs_its_feature_and_the_same_shape(device):
         )
 
     half, bfloat16 = lib.VK_COMPONENT_TYPE_FLOAT16_KHR, 1000141000
-    shapes = [shape(half, 16, 8, 16), shape(half, 32, 32, 32, half), shape(half, 8, 8, 8)]
+    shapes = [shape(half, 16, 8, 16), shape(half, 32, 32, 32, half), shape(half, 1, 16, 16)]
     adapter = copy.copy(device.context.adapter)
     adapter.features = {"cooperativeMatrix", "shaderFloat16"}
     adapter.matrix_shapes = lambda: shapes
     adapter.query = lambda _: SimpleNamespace(cooperativeMatrixSupportedStages=-1)
+    assert survey._matrix_unit(adapter) == MatrixUnit(16, 8, 16)
+    shapes += [shape(half, 8, 8, 8)]
     assert survey._matrix_unit(adapter) == MatrixUnit(8, 8, 8)
     shapes += [shape(half, 16, 16, 16), shape(bfloat16, 16, 16, 16)]
     assert survey._matrix_unit(adapter) == MatrixUnit(16, 16, 16)

@@ -44,7 +44,6 @@ def test_a_sound_device_passes_once_for_each_compiler(device, reopen, monkeypatc
     ("feature", "module", "source", "right", "wrong"),
     [
         ("matrices", matrix_probes, "_PRODUCT_SOURCE", "c = coopMatMulAdd", "coopMatMulAdd"),
-        ("matrices", matrix_probes, "_LAYOUT_SOURCE", "coopMatLoad", "unknownToTheCompiler"),
         ("subgroups", probes, "_SUBGROUPS", "(total, step)", "(total, 1)"),
         ("memory_model", probes, "_MEMORY_MODEL", "atomicAdd", "atomicMax"),
         ("float16", probes, "_FLOAT16", "float16_t(4)", "unknownToTheCompiler"),
@@ -59,6 +58,13 @@ def test_a_faulty_feature_is_turned_off(
     expected = features.without(device.capabilities, feature)
     assert reopen() == expected
     assert (f"failed the check of {feature}" in caplog.text) == (expected != device.capabilities)
+
+
+def test_matrices_outlive_a_failed_probe_of_their_layouts(device, reopen, monkeypatch):
+    faulty = matrix_probes._LAYOUT_SOURCE.replace("coopMatLoad", "unknownToTheCompiler")
+    monkeypatch.setattr(matrix_probes, "_LAYOUT_SOURCE", faulty)
+    unit = device.capabilities.matrix
+    assert reopen().matrix == (unit and unit.without_layouts())
 
 
 @pytest.mark.usefixtures("_empty_cache")
@@ -84,7 +90,7 @@ def test_bfloat16_is_checked_by_itself(device, monkeypatch, fault):
         dtype = bfloat16 if "bfloat16_t" in source else np.float16
         operands, start = contents[:1024], np.frombuffer(contents[1024:], np.float32)
         left, right = np.frombuffer(operands, dtype).astype(np.float32).reshape(2, 16, 16)
-        total = (left @ right).ravel() + start
+        total = (left @ right.T).ravel() + start
         if fault and dtype is bfloat16:
             total = total.astype(dtype).astype(np.float32)
         return operands + total.tobytes()

@@ -78,7 +78,7 @@ def offer(
     product: MatMul, in_half: bool, capabilities: Capabilities, in_attention: bool = False
 ) -> Fragments | None:
     matrix, subgroup = capabilities.matrix, capabilities.subgroup_size
-    if not (matrix and subgroup and capabilities.float16 and is_float(product.dtype)):
+    if not (matrix and matrix.layouts and subgroup and is_float(product.dtype)):
         return None
     least = MIN_PRODUCTS_IN_ATTENTION if in_attention else MIN_PRODUCTS_IN_LIMBS
     if in_half or (matrix.bfloat16 and _count(product) >= least):

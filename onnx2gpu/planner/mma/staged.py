@@ -1,12 +1,17 @@
 """Subgroups multiply cooperative matrices, which they load from shared memory.
 
-Barriers make it slow to start, so it is for products of halves that are both wide and deep.
+It takes matrices of any shape and needs no knowledge of their layout. Its barriers make it slow to
+start, so where threads can load for themselves it is only for products that are wide and deep.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import ClassVar
 
 from onnx2gpu.graph.contraction import MatMul, Packed
+from onnx2gpu.graph.dtypes import is_float
 from onnx2gpu.graph.sizes import Size, hint
 from onnx2gpu.planner.mma import fragments
 from onnx2gpu.planner.mma.engine import Engine, Slicing, Tile, TileShapes
@@ -16,14 +21,19 @@ from onnx2gpu_runtime.capabilities import Capabilities
 
 MIN_SIDE, MIN_DEPTH, MIN_GROUPS_PER_CORE = 128, 2048, 1.5
 """It pays where each core gets so many workgroups, each with a square tile and so much of K."""
+SLICE_DEPTH = 32
+
+_FRAGMENTS = list(itertools.product((1, 2, 4), (1, 2, 4)))
 
 
 @dataclass(frozen=True)
 class Staged(Engine):
     name = "staged"
     stages_operands = True
-    shapes = TileShapes(([(4, 4)], (1, 2), (2,), (2,), (1,)), 1, 512)
+    shapes = TileShapes((_FRAGMENTS, (1, 2), (1, 2, 4), (1, 2, 4), (1,)), 64, 256)
     software_shapes = TileShapes(([(1, 1)], (1, 2), (1, 2, 4), (1, 2, 4), (1,)), 8, 128)
+    inner_loop: ClassVar[str] = "dont_unroll"
+    """Or Intel's compiler loads all of a step's fragments first, and spills them."""
 
     matrix_depth: int = 16
 
@@ -38,14 +48,31 @@ class Staged(Engine):
         return tile.most_buffered(passes, limit)
 
 
+@dataclass(frozen=True)
+class Large(Staged):
+    """With only the tiles that beat direct loads."""
+
+    shapes = TileShapes(([(4, 4)], (1, 2), (2,), (2,), (1,)), 1, 512)
+    inner_loop = "unroll"
+
+
 def offer(product: MatMul, in_half: bool, capabilities: Capabilities) -> Staged | None:
-    """Its slices are those of the direct engine, so that both read one copy of the weights."""
-    direct, matrix = fragments.offer(product, in_half, capabilities), capabilities.matrix
-    if not (direct and matrix and in_half and is_large(product, target_for(capabilities).cores)):
+    matrix, subgroup = capabilities.matrix, capabilities.subgroup_size
+    if not (matrix and subgroup and in_half and is_float(product.dtype)):
         return None
-    shape = direct.rows, direct.columns, direct.depth, direct.warp, direct.lanes
-    engine = Staged(*shape, matrix_type="float16_t", matrix_depth=matrix.depth)
-    return engine if engine.tiles(capabilities) else None
+    direct = fragments.offer(product, in_half, capabilities)
+    if direct and not is_large(product, target_for(capabilities).cores):
+        return None
+    # With the slices of the direct engine, both read one copy of the weights.
+    kind, depth = (Large, direct.depth) if direct else (Staged, SLICE_DEPTH)
+    shape = matrix.rows, matrix.columns, depth, subgroup, fragments.MATRIX_LANES
+    engine = kind(*shape, matrix_type="float16_t", matrix_depth=matrix.depth)
+    return engine if _has_tiles(engine, capabilities) else None
+
+
+@cache
+def _has_tiles(engine: Staged, capabilities: Capabilities) -> bool:
+    return bool(engine.tiles(capabilities))
 
 
 def is_large(product: MatMul, cores: int) -> bool:

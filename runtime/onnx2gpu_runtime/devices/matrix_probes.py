@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..capabilities import MatrixUnit
 from ..plan import Array, Shader
 from .fragments import read_layouts
 from .probes import Probe
@@ -12,24 +13,24 @@ _PRODUCT_SOURCE = """#version 450
 #extension {extension} : require
 layout(local_size_x = {threads}) in;
 
-const uint SIDE = {side};
-const uint ROW_VECTORS = SIDE / 8;
+const uint M = {unit.rows}, N = {unit.columns}, K = {unit.depth};
+const uint K_VECTORS = K / 8;
 const int ROWS = gl_CooperativeMatrixLayoutRowMajor;
 layout(binding = 0) buffer Matrices {{
-    uvec4 left[SIDE * ROW_VECTORS];
-    uvec4 right[SIDE * ROW_VECTORS];
-    float total[SIDE * SIDE];
+    uvec4 left[M * K_VECTORS];
+    uvec4 right[N * K_VECTORS];
+    float total[M * N];
 }};
 
 void main() {{
-    coopmat<{operand}_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA> a;
-    coopmat<{operand}_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB> b;
-    coopmat<float, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseAccumulator> c;
-    coopMatLoad(a, left, 0, ROW_VECTORS, ROWS);
-    coopMatLoad(b, right, 0, ROW_VECTORS, ROWS);
-    coopMatLoad(c, total, 0, SIDE, ROWS);
+    coopmat<{operand}_t, gl_ScopeSubgroup, M, K, gl_MatrixUseA> a;
+    coopmat<{operand}_t, gl_ScopeSubgroup, K, N, gl_MatrixUseB> b;
+    coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator> c;
+    coopMatLoad(a, left, 0, K_VECTORS, ROWS);
+    coopMatLoad(b, right, 0, K_VECTORS, gl_CooperativeMatrixLayoutColumnMajor);
+    coopMatLoad(c, total, 0, N, ROWS);
     c = coopMatMulAdd(a, b, c);
-    coopMatStore(c, total, 0, SIDE, ROWS);
+    coopMatStore(c, total, 0, N, ROWS);
 }}
 """
 _LAYOUT_SOURCE = """#version 450
@@ -40,7 +41,7 @@ _LAYOUT_SOURCE = """#version 450
 #extension {extension} : require
 layout(local_size_x = {threads}) in;
 
-const uint SIDE = {side};
+const uint SIDE = {unit.rows};
 const uint AREA = SIDE * SIDE;
 layout(binding = 0) buffer Probe {{
     {operand}_t numbers[AREA];
@@ -62,27 +63,30 @@ _EXTENSIONS = {
 }
 
 
-def product_probe(side: int, threads: int, operand: str) -> Probe:
+def product_probe(unit: MatrixUnit, threads: int, operand: str) -> Probe:
     # Integers below 256 are exact in both types, and these sums would fit in neither.
-    left, right, start = (np.arange(3 * side * side) * 37 % 251).reshape(3, side, side)
-    operands = _narrowed(np.stack([left, right]), operand)
-    before, after = (operands + x.astype("f4").tobytes() for x in (start, left @ right + start))
-    return Probe(_shader(_PRODUCT_SOURCE, side, threads, operand), before, after.__eq__)
+    rows, columns = unit.rows, unit.columns
+    both = (np.arange((rows + columns) * unit.depth) * 37 % 251).reshape(-1, unit.depth)
+    start = (np.arange(rows * columns) * 41 % 251).reshape(rows, columns)
+    operands, total = _narrowed(both, operand), both[:rows] @ both[rows:].T + start
+    before, after = (operands + x.astype("f4").tobytes() for x in (start, total))
+    return Probe(_shader(_PRODUCT_SOURCE, unit, threads, operand), before, after.__eq__)
 
 
-def layout_probe(side: int, threads: int, operand: str) -> Probe:
-    """Numbers the elements of A and B, and has each thread write down those that it holds."""
+def layout_probe(unit: MatrixUnit, threads: int, operand: str) -> Probe:
+    """Numbers the elements of square A and B, and has each thread write down those it holds."""
+    side = unit.rows
     blank = np.full((2, threads, side * side), -1, np.float32)
     return Probe(
-        _shader(_LAYOUT_SOURCE, side, threads, operand),
+        _shader(_LAYOUT_SOURCE, unit, threads, operand),
         _narrowed(np.arange(side * side), operand) + blank.tobytes(),
         lambda held: bool(read_layouts(held, side, threads)),
     )
 
 
-def _shader(template: str, side: int, threads: int, operand: str) -> Shader:
+def _shader(template: str, unit: MatrixUnit, threads: int, operand: str) -> Shader:
     names = {"operand": operand, "extension": _EXTENSIONS[operand]}
-    return Shader(template.format(side=side, threads=threads, **names), 1, threads)
+    return Shader(template.format(unit=unit, threads=threads, **names), 1, threads)
 
 
 def _narrowed(integers: Array, operand: str) -> bytes:

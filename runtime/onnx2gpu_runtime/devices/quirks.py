@@ -12,6 +12,7 @@ APPLE = 0x106B
 INTEL = 0x8086
 QUALCOMM = 0x5143
 LAVAPIPE_LOOP_LIMIT = 65_535
+_HONEYKRISP_DRIVER = 26
 
 
 def apply(adapter: Adapter, capabilities: Capabilities) -> Capabilities:
@@ -26,11 +27,33 @@ def apply(adapter: Adapter, capabilities: Capabilities) -> Capabilities:
         # That translation makes every atomic relaxed and adds no device-wide fence, so a workgroup
         # could read another's partial sums before they arrive.
         capabilities = without(capabilities, "memory_model")
+    if registers := _thread_registers(adapter):
+        capabilities = replace(capabilities, thread_registers=registers)
     if _has_faulty_subgroups(adapter):
         capabilities = without(capabilities, "subgroups")
     if capabilities.matrix and _has_poor_matrices(adapter):
         capabilities = without(capabilities, "matrices")
     return capabilities
+
+
+def _thread_registers(adapter: Adapter) -> int | None:
+    """Where there are fewer than usual."""
+    vendor = adapter.properties.vendorID
+    if vendor == INTEL:
+        # A subgroup has 128 registers, of 64 bytes from Xe2 on and of 32 before.
+        return 128 * (64 if _is_xe2_or_later(adapter) else 32) // (4 * preferred_subgroup(adapter))
+    # Apple's have 128, and need more of them for addresses than the cost models count.
+    return 96 if vendor == APPLE or adapter.core_1_2.driverID == _HONEYKRISP_DRIVER else None
+
+
+def preferred_subgroup(adapter: Adapter) -> int:
+    """On Intel's GPUs, each thread of a wider one has fewer registers."""
+    return 16 if adapter.properties.vendorID == INTEL else 32
+
+
+def _is_xe2_or_later(adapter: Adapter) -> bool:
+    """Its subgroups are the first that are at least 16 wide."""
+    return bool(adapter.query("SubgroupSizeControlProperties").minSubgroupSize >= 16)
 
 
 def has_one_subgroup_size(adapter: Adapter) -> bool:
@@ -59,7 +82,6 @@ def _has_poor_matrices(adapter: Adapter) -> bool:
             ).integerDotProduct4x8BitPackedMixedSignednessAccelerated
         )
     if vendor == INTEL:
-        # They lose to plain code before Xe2, whose subgroups are the first at least 16 wide.
-        return bool(adapter.query("SubgroupSizeControlProperties").minSubgroupSize < 16)
+        return not _is_xe2_or_later(adapter)  # Before that, they lose to plain code.
     # Adreno cannot hold the tiles that suit other GPUs.
     return bool(vendor == QUALCOMM)

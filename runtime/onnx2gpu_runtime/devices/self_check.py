@@ -27,6 +27,8 @@ from .probes import Probe, basic_probe, feature_probes
 
 _log = logging.getLogger("onnx2gpu")
 
+_LAYOUTS = "direct loads into matrices"
+
 Outcome = bytes | Error
 """What a probe left in its buffer if that is right, or else what went wrong."""
 
@@ -41,10 +43,12 @@ class SelfCheck:
         probes |= {name: [probe] for name, probe in feature_probes(advertised).items()}
         unit, size = advertised.matrix, advertised.subgroup_size
         if unit and size:
-            for name, operand in [("matrices", "float16"), ("bfloat16", "bfloat16")]:
-                if name == "matrices" or unit.bfloat16:
-                    kinds = layout_probe, product_probe
-                    probes[name] = [kind(unit.rows, size, operand) for kind in kinds]
+            probes["matrices"] = [product_probe(unit, size, "float16")]
+            if unit.is_square:
+                probes[_LAYOUTS] = [layout_probe(unit, size, "float16")]
+            if unit.bfloat16:
+                kinds = layout_probe, product_probe
+                probes["bfloat16"] = [kind(unit, size, "bfloat16") for kind in kinds]
         outcomes = self._outcomes([probe for group in probes.values() for probe in group])
         failures = {
             name: outcome
@@ -65,13 +69,15 @@ class SelfCheck:
         side = proven.matrix.rows
         layouts = {
             name: read_layouts(held, side, size)
-            for name in ("matrices", "bfloat16")
+            for name in (_LAYOUTS, "bfloat16")
             if name in probes and isinstance(held := outcomes[probes[name][0]], bytes)
         }
+        if _LAYOUTS not in layouts:
+            return replace(proven, matrix=proven.matrix.without_layouts())
         # Kernels fill fragments of both types in one way.
-        bfloat16 = proven.matrix.bfloat16 and layouts["bfloat16"] == layouts["matrices"]
+        bfloat16 = proven.matrix.bfloat16 and layouts["bfloat16"] == layouts[_LAYOUTS]
         return replace(
-            proven, matrix=replace(proven.matrix, layouts=layouts["matrices"], bfloat16=bfloat16)
+            proven, matrix=replace(proven.matrix, layouts=layouts[_LAYOUTS], bfloat16=bfloat16)
         )
 
     def _outcomes(self, probes: list[Probe]) -> dict[Probe, Outcome]:

@@ -9,8 +9,7 @@ from . import quirks
 
 _BFLOAT16_COMPONENT = 1000141000
 _CACHE_LINE = 128
-_PREFERRED_SUBGROUP = 32
-_PREFERRED_FRAGMENT = 16
+_PREFERRED_FRAGMENT, _FRAGMENT_SIDES = 16, {8, 16, 32}
 _MAX_BINDINGS = 64
 _MAX_INT32 = (1 << 31) - 1
 _SUBGROUP_OPERATIONS = (
@@ -68,7 +67,7 @@ def _subgroup_size(adapter: Adapter) -> int | None:
     control = adapter.query("SubgroupSizeControlProperties")
     smallest, largest = int(control.minSubgroupSize), int(control.maxSubgroupSize)
     if adapter.can_require_subgroup_size():
-        return min(max(_PREFERRED_SUBGROUP, smallest), largest)
+        return min(max(quirks.preferred_subgroup(adapter), smallest), largest)
     return largest if smallest == largest or quirks.has_one_subgroup_size(adapter) else None
 
 
@@ -78,22 +77,27 @@ def _matrix_unit(adapter: Adapter) -> MatrixUnit | None:
     stages = adapter.query("CooperativeMatrixPropertiesKHR").cooperativeMatrixSupportedStages
     if not stages & lib.VK_SHADER_STAGE_COMPUTE_BIT:
         return None
-    shapes = adapter.matrix_shapes()
-    squares = {
-        (shape.AType, shape.MSize)
-        for shape in shapes
-        if shape.MSize == shape.NSize == shape.KSize
+    shapes = {
+        (shape.AType, (shape.MSize, shape.NSize, shape.KSize))
+        for shape in adapter.matrix_shapes()
+        if {shape.MSize, shape.NSize, shape.KSize} <= _FRAGMENT_SIDES
         and shape.AType == shape.BType
         and shape.CType == shape.ResultType == lib.VK_COMPONENT_TYPE_FLOAT32_KHR
         and shape.scope == lib.VK_SCOPE_SUBGROUP_KHR
         and not shape.saturatingAccumulation
     }
-    sides = [side for operand, side in squares if operand == lib.VK_COMPONENT_TYPE_FLOAT16_KHR]
-    if not sides:
+    halves = [sides for operand, sides in shapes if operand == lib.VK_COMPONENT_TYPE_FLOAT16_KHR]
+    if not halves:
         return None
-    side = min(sides, key=lambda side: abs(side - _PREFERRED_FRAGMENT))
+    best = min(sorted(halves), key=_drawbacks)
     bfloat16 = {"shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"} <= adapter.features
-    return MatrixUnit(side, side, side, bfloat16 and (_BFLOAT16_COMPONENT, side) in squares)
+    unit = MatrixUnit(*best, bfloat16 and (_BFLOAT16_COMPONENT, best) in shapes)
+    return unit if unit.is_square else unit.without_layouts()
+
+
+def _drawbacks(sides: tuple[int, int, int]) -> tuple[bool, int]:
+    """Only squares are probed for their layouts."""
+    return len(set(sides)) > 1, sum(abs(side - _PREFERRED_FRAGMENT) for side in sides)
 
 
 def _multiprocessors(adapter: Adapter) -> int:
