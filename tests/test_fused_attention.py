@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 
 import onnx2gpu
+from tests.oracle import fuses_attention
 from tests.planning import pick_tiles
 
 MODEL = """

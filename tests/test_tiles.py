@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import case, check, configurations, const, node, normal, table
-from tests.planning import kernels_of, pick_tiles
+from tests.planning import LARGE, compiled, kernels_of, model_of, pick_tiles
 from tests.test_matvec import dense, quantized
 
 WANTED = {
@@ -65,3 +66,13 @@ def test_codes_go_straight_into_the_product(rows, engine):
     x = normal(rows, 2048, dtype=np.float16)
     kernels = kernels_of(quantized(x, 2048, 2048))
     assert [(kernel.family, kernel.engine.name) for kernel in kernels] == [("matmul", engine)]
+
+
+def test_fewer_registers_give_smaller_tiles():
+    def sums_of_a_thread(registers):
+        options = Options(replace(LARGE, matrix=None, thread_registers=registers))
+        compilation, _ = compiled(model_of(dense(normal(2048, 1024), 1024, 2048)), options)
+        (kernel,) = compilation.kernels
+        return kernel.tile.rows * kernel.tile.columns * kernel.tile.warps[2] // kernel.tile.threads
+
+    assert sums_of_a_thread(64) <= 16 < sums_of_a_thread(255)

@@ -161,7 +161,8 @@ def _converted(
 def _needs_conversion(kernel: Kernel) -> bool:
     packed = kernel.result
     assert isinstance(packed, Packed)
-    if half_nibbles(packed, _LANES) is not None:
+    # Expanding a smaller matrix costs little, as it runs beside an earlier kernel.
+    if half_nibbles(packed, _LANES) is not None and hint(packed.size) > WORTH_A_DISPATCH:
         in_half, capabilities = kernel.in_half(packed.dtype), kernel.options.capabilities
         if engine_for(MatMul(packed, packed), in_half, capabilities).multiplies_halves:
             return False

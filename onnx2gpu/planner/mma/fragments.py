@@ -78,12 +78,16 @@ def offer(
     product: MatMul, in_half: bool, capabilities: Capabilities, in_attention: bool = False
 ) -> Fragments | None:
     matrix, subgroup = capabilities.matrix, capabilities.subgroup_size
-    if not (matrix and matrix.layouts and subgroup and is_float(product.dtype)):
+    if not (matrix and matrix.layouts and subgroup and suits_matrices(product, capabilities)):
         return None
     least = MIN_PRODUCTS_IN_ATTENTION if in_attention else MIN_PRODUCTS_IN_LIMBS
     if in_half or (matrix.bfloat16 and _count(product) >= least):
         return _engine(matrix, subgroup, in_half)
     return None
+
+
+def suits_matrices(product: MatMul, capabilities: Capabilities) -> bool:
+    return capabilities.float16 and is_float(product.dtype)
 
 
 def _count(product: MatMul) -> int:

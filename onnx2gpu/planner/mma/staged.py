@@ -11,7 +11,6 @@ from functools import cache
 from typing import ClassVar
 
 from onnx2gpu.graph.contraction import MatMul, Packed
-from onnx2gpu.graph.dtypes import is_float
 from onnx2gpu.graph.sizes import Size, hint
 from onnx2gpu.planner.mma import fragments
 from onnx2gpu.planner.mma.engine import Engine, Slicing, Tile, TileShapes
@@ -58,7 +57,7 @@ class Large(Staged):
 
 def offer(product: MatMul, in_half: bool, capabilities: Capabilities) -> Staged | None:
     matrix, subgroup = capabilities.matrix, capabilities.subgroup_size
-    if not (matrix and subgroup and in_half and is_float(product.dtype)):
+    if not (matrix and subgroup and in_half and fragments.suits_matrices(product, capabilities)):
         return None
     direct = fragments.offer(product, in_half, capabilities)
     if direct and not is_large(product, target_for(capabilities).cores):
