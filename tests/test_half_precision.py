@@ -216,6 +216,13 @@ def test_stored_halves_are_rounded_to_the_nearest(precision, shaders):
     np.testing.assert_array_equal(got, want.astype(np.float16))
 
 
+def test_a_large_mean_is_seen_by_a_kernel_with_no_binding_to_spare(monkeypatch):
+    device = open_device()
+    monkeypatch.setattr(device, "capabilities", replace(device.capabilities, max_bindings=4))
+    norm = node("LayerNormalization", node("Add", product(rows()), 300.0), const(normal(WIDTH)))
+    assert repaired(check(product(norm), precision="fp16"))
+
+
 def test_a_device_without_float16_gets_none(shaders, monkeypatch):
     """Not even if it lists matrices."""
     device = open_device()

@@ -143,6 +143,11 @@ class Source:
             "counters": self.share(Storage(Role.COUNTERS, INT32, (counters,))),
         }
 
+    @property
+    def can_report(self) -> bool:
+        """Whether the status is bound, or a binding is left for it."""
+        return self._status is not None or self.bindings < self.capabilities.max_bindings
+
     def enable_reports(self) -> None:
         if self._status is None:
             self.share(Storage(Role.STATUS, INT32, (len(Status),)))
@@ -224,7 +229,7 @@ class Source:
 
     def _text(self, template: str, groups: Size, repeats: bool, parameters: dict[str, Any]) -> str:
         capabilities = self.capabilities
-        if capabilities.max_loop_iterations and self.bindings < capabilities.max_bindings:
+        if capabilities.max_loop_iterations and self.can_report:
             self.enable_reports()
         context = {
             "size": self.size,

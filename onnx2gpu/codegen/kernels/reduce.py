@@ -93,8 +93,7 @@ def _write_stages(spec: KernelSpec, source: Source, rows: Rows) -> _Written:
         function = Function(source, "store", ["row"], rows.result_lane, rows.width)
         write_epilogue(spec, function, provided, rows.result_position, (), rows.rows.mask)
 
-    can_report = source.bindings < spec.capabilities.max_bindings
-    errors = row_errors(spec.body, spec.operands) if can_report else None
+    errors = row_errors(spec.body, spec.operands) if source.can_report else None
     if errors is not None:
         source.enable_reports()
         function = Function(source, "row_errors", ["row"], rows.result_lane, rows.width)
