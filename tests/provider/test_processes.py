@@ -107,4 +107,6 @@ def test_the_oldest_onnx_runtime(tmp_path):
     subprocess.run([sys.executable, "-m", *install], check=True)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-m", "pytest", "-m", "not slow", "tests/provider"]
+    # Its CPU is the oracle of random graphs, and cannot normalise a row with a large mean.
+    command += ["-k", "not random_graphs"]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": path}, check=True)
