@@ -216,6 +216,22 @@ def test_stored_halves_are_rounded_to_the_nearest(precision, shaders):
     np.testing.assert_array_equal(got, want.astype(np.float16))
 
 
+UNITS = np.where(np.arange(WIDTH) % 3, 1, 1e7).astype(np.float32)
+SQUARE = np.random.default_rng(0).standard_normal((WIDTH, WIDTH), np.float32) / WIDTH**0.5
+
+
+@configurations("fp16", "no-matrices")
+@pytest.mark.parametrize("count", [1, 24])
+@pytest.mark.parametrize(
+    "magnify",
+    [lambda x: node("MatMul", x, const(SQUARE * UNITS)), lambda x: node("Mul", x, const(UNITS))],
+    ids=["weights", "factors"],
+)
+def test_tiny_weights_that_meet_huge_channels(magnify, count, precision):
+    huge = node("Relu", magnify(product(normal(count, WIDTH))))
+    check(product(node("MatMul", huge, const(SQUARE / UNITS[:, None]))), precision=precision)
+
+
 def test_a_large_mean_is_seen_by_a_kernel_with_no_binding_to_spare(monkeypatch):
     device = open_device()
     monkeypatch.setattr(device, "capabilities", replace(device.capabilities, max_bindings=4))

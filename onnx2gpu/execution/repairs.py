@@ -64,10 +64,14 @@ class Repairs:
         return self._widen(nodes, before | after)
 
     def for_weights(self, nodes: Collection[str]) -> None:
-        """Widen nodes whose weights do not fit, and their operands, which those may magnify."""
+        """Widen nodes whose weights do not fit, and their operands, which those may magnify.
+
+        So are the next products, whose tiny weights may meet huge results.
+        """
         # If they were wide already, the cause lies elsewhere, and only float32 is sure to end.
         half = not self.options.wide.issuperset(nodes)
-        self._widen(frozenset(nodes), self._uses.before(nodes, Need.RANGE), half)
+        around = self._uses.before(nodes, Need.RANGE) | self._uses.after(nodes, Need.RANGE)
+        self._widen(frozenset(nodes), around, half)
 
     def adopt(self, wide: frozenset[str], half: bool) -> None:
         with self._lock:

@@ -56,7 +56,7 @@ class Uses:
             elif half:
                 for value, need in self._magnified(node):
                     needy[need].append(value)
-        values = self._tiny_channels_that_count() if half else set()
+        values = self._tiny_channels_that_count() | self._tiny_after_huge() if half else set()
         for need, first in needy.items():
             values |= self.flow.upstream(first, self.absorbs(need))
         return values
@@ -177,6 +177,16 @@ class Uses:
         exposed = self.flow.upstream(used, is_last)
         tiny = {x for x in exposed if x in self.flow.producer and self._is_partly_tiny(x)}
         return exposed & (tiny | self.flow.downstream(tiny, is_last))
+
+    def _tiny_after_huge(self) -> set[str]:
+        """The results of tiny weights that may meet what a huge factor has magnified."""
+        huge = [
+            node.outputs[0]
+            for node in self.flow.nodes
+            if any((np.abs(factor) > MAX_GAIN).any() for _, factor in self._factors(node))
+        ]
+        reached = self.flow.downstream(huge, self.absorbs(Need.RANGE))
+        return {x for x in reached if x in self.flow.producer and self._is_partly_tiny(x)}
 
     def _is_unknown_factor(self, value: str) -> bool:
         return value in self._given and self.roots.get(value) not in self.model.initializers
