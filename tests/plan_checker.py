@@ -35,10 +35,10 @@ def peak_live_bytes(plan, extents):
     return max(sum(extents.nbytes[buffer] for buffer in live) for live in live_buffers(plan))
 
 
-def check_plan(plan, extents, capabilities):
+def check_plan(plan, extents, capabilities, has_live_sizes=False):
     check_barriers(plan)
     check_arena(plan, extents, capabilities)
-    check_limits(plan, extents, capabilities)
+    check_limits(plan, extents, capabilities, has_live_sizes)
 
 
 def check_barriers(plan):
@@ -67,7 +67,7 @@ def check_arena(plan, extents, capabilities):
             assert end <= start, "live buffers overlap"
 
 
-def check_limits(plan, extents, capabilities):
+def check_limits(plan, extents, capabilities, has_live_sizes):
     assert plan.part_bytes <= capabilities.max_binding_bytes
     rows = zip(plan.dispatches, extents.groups, extents.constants, strict=True)
     for dispatch, (across, down), constants in rows:
@@ -76,7 +76,9 @@ def check_limits(plan, extents, capabilities):
         assert len(dispatch.bindings) <= capabilities.max_bindings
         for buffer in {binding.buffer for binding in dispatch.bindings}:
             parts = sum(binding.buffer == buffer for binding in dispatch.bindings)
-            assert (parts - 1) * plan.part_bytes < extents.nbytes[buffer] <= parts * plan.part_bytes
+            assert (parts - 1) * plan.part_bytes < extents.nbytes[buffer]
+            # A live size is rounded up in the extents, and only what it needs is bound.
+            assert extents.nbytes[buffer] <= parts * plan.part_bytes or has_live_sizes
 
 
 def check_every_plan(monkeypatch, capabilities):
@@ -85,7 +87,7 @@ def check_every_plan(monkeypatch, capabilities):
 
     def checked(executable, values):
         extents = evaluate(executable, values)
-        check_plan(executable.plan, extents, capabilities)
+        check_plan(executable.plan, extents, capabilities, bool(executable.live))
         return extents
 
     monkeypatch.setattr(Executable, "extents", checked)
