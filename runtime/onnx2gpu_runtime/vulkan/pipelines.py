@@ -17,9 +17,9 @@ from .vk import NULL, ffi, lib
 _KEPT = 1024
 """How many recently used pipelines outlive their programs."""
 _CACHE_HEADER_BYTES = 32
-_USUAL_THREADS = 10
+_USUAL_THREADS = 8
 """Each thread that compiles adds some 10 MB to the peak memory, and more save little time."""
-_SHADERS_PER_THREAD = 3
+_SHADERS_PER_THREAD = 4
 """Work as long as tuning's gets more threads, so that each has this many shaders."""
 
 # NVIDIA's driver checks every access against its buffer unless told not to. Our shaders guard
