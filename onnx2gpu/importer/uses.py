@@ -126,10 +126,9 @@ class Uses:
     def _magnified(self, node: Node) -> Iterator[tuple[str, Need]]:
         """The inputs whose underflow a node would make visible."""
         inputs, epsilon = node.inputs, node.attributes.get("epsilon", _EPSILON)
-        for value, factor in self._factors(node):
-            if (np.abs(factor) > MAX_GAIN).any():
-                # Uneven factors may single out rows, which no product mixes.
-                yield value, Need.RANGE if factor.size == 1 else Need.RATIOS
+        for value, factor in self._huge_factors(node):
+            # Uneven factors may single out rows, which no product mixes.
+            yield value, Need.RANGE if factor.size == 1 else Need.RATIOS
         if node.operator in ("Div", "Reciprocal") and not self._is_spread(inputs[-1]):
             yield inputs[-1], Need.RANGE
         elif node.operator == "LpNormalization" and node.attributes.get("p") == 1:
@@ -143,6 +142,9 @@ class Uses:
     def _is_spread(self, value: str) -> bool:
         """Whether it is a variance or a norm. Those are common, and the device checks them."""
         return not _SPREADS.isdisjoint(self._statistics.get(value, ()))
+
+    def _huge_factors(self, node: Node) -> list[tuple[str, Array]]:
+        return [(x, factor) for x, factor in self._factors(node) if (abs(factor) > MAX_GAIN).any()]
 
     def _factors(self, node: Node) -> list[tuple[str, Array]]:
         """The inputs that a node multiplies by a constant, each with that."""
@@ -180,11 +182,7 @@ class Uses:
 
     def _tiny_after_huge(self) -> set[str]:
         """The results of tiny weights that may meet what a huge factor has magnified."""
-        huge = [
-            node.outputs[0]
-            for node in self.flow.nodes
-            if any((np.abs(factor) > MAX_GAIN).any() for _, factor in self._factors(node))
-        ]
+        huge = [node.outputs[0] for node in self.flow.nodes if self._huge_factors(node)]
         reached = self.flow.downstream(huge, self.absorbs(Need.RANGE))
         return {x for x in reached if x in self.flow.producer and self._is_partly_tiny(x)}
 
