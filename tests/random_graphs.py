@@ -1,7 +1,7 @@
 """Grows a random ONNX graph, together with what ONNX Runtime computes for it at several shapes.
 
 Each new node is run by ONNX Runtime alone, and kept if it is valid at every shape and its result
-is of moderate size. So `random_operators` needs no shape rules.
+is of moderate size. So `random_steps` needs no shape rules.
 """
 
 from contextlib import contextmanager

@@ -28,7 +28,7 @@ from onnx2gpu_runtime.devices.device import open_device
 from tests.plan_checker import check_every_plan
 from tests.planning import pick_tiles
 from tests.random_graphs import RUNS
-from tests.random_operators import random_graph
+from tests.random_steps import random_graph
 
 SHORT_RUN = 60
 LONG_RUN = int(os.environ.get("ONNX2GPU_TEST_GRAPHS", "1000"))

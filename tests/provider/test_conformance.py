@@ -10,7 +10,7 @@ from onnx import helper
 from tests.node_cases import run_case
 from tests.provider.sessions import errors, onnxruntime, parts, session
 from tests.random_graphs import RUNS
-from tests.random_operators import random_graph
+from tests.random_steps import random_graph
 from tests.test_onnx_node_tests import core_cases, listed_failure
 from tests.test_properties import TOLERANCES
 

@@ -1,0 +1,104 @@
+"""Steps with matrix products and attention."""
+
+import math
+
+import numpy as np
+
+from tests.random_graphs import need
+from tests.random_steps.arithmetic import binary, choose, unary
+from tests.random_steps.drawing import earlier, step
+from tests.random_steps.movement import reshape, slice_, transpose
+from tests.random_steps.reductions import normalization
+
+
+@step(8)
+def product(g, x):
+    need(x.rank and x.least[-1])  # ONNX Runtime may leave a sum of nothing unwritten
+    depth, columns = x.shape[-1], g.length(70)
+    if x.rank == 2 and g.chance(0.4):
+        flipped = g.pick(0, 1)
+        weights = g.operand([depth, columns][:: -1 if flipped else 1], depth)
+        return g.add("Gemm", x, weights, g.operand([columns]), transB=flipped, alpha=0.5, beta=2.0)
+    if x.rank >= 2 and g.chance(0.25):
+        other = earlier(g, lambda y: y.rank == x.rank and y.shape[-1] == depth) or x
+        order = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
+        return g.add("MatMul", g.add("Mul", x, 0.125), g.add("Transpose", other, perm=order))
+    batch = [g.pick(1, n, n) for n in x.shape[:-2]] if g.chance(0.4) else []
+    if x.rank >= 2 and x.least[-2] and g.chance(0.2):
+        return g.add("MatMul", g.operand([*batch, columns, x.shape[-2]], x.shape[-2]), x)
+    return g.add("MatMul", x, g.operand([*batch, depth, columns], depth))
+
+
+@step(4)
+def attention(g, x):
+    need(x.rank >= 2 and x.least[-1])
+    batch, depth, keys = [g.pick(1, n, n, n) for n in x.shape[:-2]], x.shape[-1], g.length()
+    need(np.min(keys))
+    queries = g.add("Tanh", x) if x.scale > 4 else x
+    scores = g.add("MatMul", queries, g.operand([*batch, depth, keys], depth))
+    for _ in range(g.pick(0, 1, 2)):
+        scores = g.pick(binary, binary, choose, unary)(g, scores)
+    values = g.operand([*batch, keys, g.length(70)])
+    return g.add("MatMul", g.add("Softmax", scores), values)
+
+
+def _few_rows(g, x, most):
+    """Some rows along its last axis, whose number is fixed, as in a decoder's step."""
+    need(x.fixed(-1) and min(x.least))
+    rows = g.add("Reshape", x, [-1, x.shape[-1]], exact=True)
+    count = min(g.pick(1, 1, 1, 2, g.random.randint(1, most)), rows.least[0])
+    return g.add("Gather", rows, g.pick([*range(count)], [[i] for i in range(count)]), exact=True)
+
+
+def _aside(g, x):
+    """Mostly itself, and else what may keep its neighbours from fusing."""
+    return g.pick(unary, binary, transpose, reshape, slice_)(g, x) if g.chance(0.2) else x
+
+
+@step(4)
+def one_query(g, x):
+    """Attention over a cache and new keys, which groups of heads share."""
+    rows = _few_rows(g, x, 8)
+    depth, heads, past = x.shape[-1], math.prod(rows.shape[:-1]), g.length()
+    groups, new = g.pick(*(n for n in range(1, 9) if heads % n == 0)), g.pick(1, 1, 1, 2)
+
+    def cache(width):
+        y = g.add("Concat", *(g.operand([groups, 1, n, width], 4) for n in (past, new)), axis=2)
+        y = g.add("Expand", y, [1, heads // groups, 1, 1])
+        return g.add("Reshape", y, [heads, -1, width])
+
+    queries = g.add("Reshape", g.add("Tanh", rows), [heads, 1, depth])
+    scores = g.add("MatMul", queries, g.add("Transpose", cache(depth), perm=[0, 2, 1]))
+    for _ in range(g.pick(0, 1, 2)):
+        scores = g.pick(binary, choose, unary)(g, scores)
+    weights = _aside(g, g.add("Softmax", scores))
+    if g.chance(0.3):
+        weights = g.add("Where", g.add("IsNaN", weights), 0.0, weights)
+    return g.add("MatMul", weights, cache(g.length(70, False)))
+
+
+@step(5)
+def feed_forward(g, x):
+    """Quantised products of a few rows, at times after a normalisation and with a gate."""
+    y = _few_rows(g, x, 9)
+
+    def projection(y, columns):
+        depth, bits, block = y.fixed(-1), g.pick(4, 4, 8), g.pick(16, 32, 64)
+        need(depth and min(y.least))
+        blocks = -(-depth // block)
+        codes = g.numbers.integers(0, 256, [columns, blocks, block * bits // 8], np.uint8)
+        scales = g.numbers.integers(1, 9, [columns, blocks]) / 2 ** (bits + 4)
+        zeros = g.numbers.integers(0, 256, [columns, -(-blocks * bits // 8)], np.uint8)
+        sizes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
+        return g.add("com.microsoft.MatMulNBits", y, codes, scales, g.pick(None, zeros), **sizes)
+
+    if g.chance(0.3):
+        y = normalization(g, y)
+    elif g.chance(0.7):
+        squares = g.add("ReduceMean", g.add("Mul", y, y), [-1])
+        y = g.add("Div", y, g.add("Sqrt", g.add("Add", squares, 0.25)))
+    y, columns = _aside(g, y), g.length(70, False)
+    gate = _aside(g, projection(y, columns))
+    if g.chance(0.4):
+        return gate
+    return g.add("Mul", g.add("Sigmoid", gate), _aside(g, projection(_aside(g, y), columns)))
