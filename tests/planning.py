@@ -43,17 +43,22 @@ DEVICES = {
 }
 
 
-def compiled(proto, options):
-    """The compilation and the extents of a model whose shapes are fixed."""
+def traced(proto):
+    """The inputs and the outputs of a model whose shapes are fixed."""
     model = load_model(proto)
     inputs = {port.name: Input(port.shape, port.dtype) for port in model.inputs}
     weight = cache(lambda name: initializer_tensor(name, model.initializers[name]))
     tracer = Tracer(lambda name: inputs[name] if name in inputs else weight(name), Scope())
     for item in model.body.nodes:
         tracer.trace(item)
-    table = FormulaTable()
-    outputs = {tracer[name]: Role.OUTPUT for name in model.body.outputs}
-    compilation = compile_graph(outputs, options, table)
+    return list(inputs.values()), [tracer[name] for name in model.body.outputs]
+
+
+def compiled(proto, options, may_slice=False):
+    """The compilation and the extents of such a model. Its first input may be a batch to slice."""
+    (inputs, outputs), table = traced(proto), FormulaTable()
+    batch = inputs[0] if may_slice else None
+    compilation = compile_graph(dict.fromkeys(outputs, Role.OUTPUT), options, table, (), batch)
     return compilation, compilation.executable.extents(list(table.sizes))
 
 

@@ -16,10 +16,10 @@ from hypothesis import seed as with_seed
 from hypothesis import strategies as st
 
 import onnx2gpu
-from onnx2gpu.execution import arguments
+from onnx2gpu.execution import arguments, executor
 from onnx2gpu.graph import convolution, scan
 from onnx2gpu.graph.rewrites import moments
-from onnx2gpu.planner import layout, legalize, storage
+from onnx2gpu.planner import layout, legalize, overlap, storage
 from onnx2gpu.planner.costs import patch as patch_costs
 from onnx2gpu.planner.fusion import epilogues, rereads
 from onnx2gpu.planner.kernels import convolution as halos
@@ -89,10 +89,12 @@ CHANCES = dict.fromkeys(LIMITS, 0.15) | {
     "short blocks": 0.4,
     "one plan for all sizes": 0.6,
     "any candidate": 0.6,
+    "slices": 0.5,
 }
 TAKEN = {f"{kind}{way}" for kind in ("Tile", "ReduceTile") for way in ("", " split")} | {
     "AttentionTile",
     "Blocking",
+    "Cut",
     "HaloTile",
     "PatchTile",
 }
@@ -130,6 +132,13 @@ def configure(patch, graph, random):
         drawn.add(type(taken).__name__ + " split" * (taken in split))
         return taken
 
+    def cut_anywhere(cuts, options):
+        drawn.update(["Cut"] if cuts else [])
+        return random.choice(random.choice([cuts, cuts[-3:]])) if cuts else None
+
+    if "slices" in drawn:
+        patch.setattr(executor, "LEAST_BATCH_BYTES", 0)
+        patch.setattr(overlap, "choose", cut_anywhere)
     if "any candidate" in drawn:
         pick_tiles(patch, choose_any)
     return drawn

@@ -1,7 +1,7 @@
 """Numbers the buffers of scheduled dispatches, and gives them their memory."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from onnx2gpu.codegen.executable import Executable
 from onnx2gpu.codegen.source import SIZES, Code
@@ -26,6 +26,7 @@ def link(
     inputs: Sequence[Storage],
     outputs: Sequence[Storage],
     caches: Mapping[Storage, Storage],
+    slices: Collection[Storage],
     capabilities: Capabilities,
     table: FormulaTable,
 ) -> Executable:
@@ -53,6 +54,7 @@ def link(
             for number, x in enumerate(outputs)
             if x in caches and not isinstance(x.layout, GrowingLayout)
         ),
+        slices=tuple(inputs.index(x) for x in used if x in slices),
     )
     nbytes = [_nbytes(storage, len(live)) for storage in numbers]
     lifetimes = _lifetimes(stages, numbers)

@@ -7,14 +7,19 @@ from onnx2gpu.execution.segment import Argument, Evaluated, Fixed, Output, Segme
 from onnx2gpu.execution.splitting import Trace
 from onnx2gpu.graph.caches import Update
 from onnx2gpu.graph.formulas import FormulaTable
-from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Sizes, Tensor
+from onnx2gpu.graph.rewrites.slices import Slice
+from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Input, Sizes, Tensor
 from onnx2gpu.importer.tracer import Opaque, Traced
 from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.plan import Role
 
 
 def assemble(
-    trace: Trace, wanted_on_host: frozenset[str], options: Options, in_place: InPlace = ()
+    trace: Trace,
+    wanted_on_host: frozenset[str],
+    options: Options,
+    in_place: InPlace = (),
+    batch: str | None = None,
 ) -> tuple[Segment, Compilation]:
     arguments, table = trace.arguments, FormulaTable()
     roles: dict[Tensor, Role] = {}
@@ -39,7 +44,15 @@ def assemble(
     on_host = wanted_on_host | trace.read_back
     results = tuple((name, source(x, name in on_host)) for name, x in trace.results.items())
     updates = {x for x in _updates(trace, in_place) if roles[x] is Role.DEVICE_OUTPUT}
-    compilation = compile_graph(roles, options, table, updates)
+    sliceable = arguments[batch] if batch in arguments.names else None
+    compilation = compile_graph(
+        roles, options, table, updates, sliceable if type(sliceable) is Input else None
+    )
+    slices = {
+        position: (table.add(x.start), table.add(x.start + x.shape[0]))
+        for position, x in enumerate(compilation.inputs)
+        if isinstance(x, Slice)
+    }
     # Labels outlive this trace, and formulas of different traces cannot be compared.
     open_axes: dict[str, dict[int, object]] = {
         name: {axis: hash(n) for axis, n in enumerate(x.shape) if not isinstance(n, int)}
@@ -50,7 +63,8 @@ def assemble(
         arguments.signature,
         table.formulas(arguments.scope),
         compilation.executable,
-        tuple(arguments.places[x] for x in compilation.inputs),
+        tuple(arguments.places[x.whole if isinstance(x, Slice) else x] for x in compilation.inputs),
+        slices,
         results,
         open_axes,
         trace.end,

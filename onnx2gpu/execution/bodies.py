@@ -12,9 +12,10 @@ from onnx2gpu_runtime.plan import Status
 TO_HOST = Body(("\0in",), ("\0out",), (Node("constant", "Identity", 1, ("\0in",), ("\0out",)),))
 """Computes a constant that was left to the device, and reads it back."""
 
-Site: TypeAlias = tuple[Body, int, frozenset[str], frozenset[str], frozenset[Status]]
+Site: TypeAlias = tuple[Body, int, frozenset[str], frozenset[str], str | None, frozenset[Status]]
 """Where a segment starts: a body, the first node, the overridden initializers, what was just read
-back for it, and the assumptions of `graph.speculation` to do without."""
+back for it, the batch to upload in slices, and the assumptions of `graph.speculation` to do
+without."""
 InPlace: TypeAlias = tuple[tuple[str, str], ...]
 """Outputs, each with the input whose array the caller wants it in."""
 

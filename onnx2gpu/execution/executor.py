@@ -2,9 +2,12 @@
 
 from functools import lru_cache, partial
 
+import numpy as np
+
 from onnx2gpu.execution.blame import IndexOutOfRange, explained
 from onnx2gpu.execution.runner import Launcher, Runner
 from onnx2gpu.execution.segment_cache import SegmentCache
+from onnx2gpu.execution.streaming import is_streaming
 from onnx2gpu.execution.values import SharedList, Value
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.importer.tracer import NodeError
@@ -14,6 +17,9 @@ from onnx2gpu_runtime.devices.device import Device
 from onnx2gpu_runtime.memory.arrays import empty
 from onnx2gpu_runtime.plan import Array
 from onnx2gpu_runtime.running.workspace import Workspace
+
+LEAST_BATCH_BYTES = 2 << 20
+"""The upload of a smaller input is too short to hide."""
 
 
 class Executor:
@@ -40,7 +46,7 @@ class Executor:
         runner = self._borrow()
         try:
             runner.overridden, runner.launcher = overridden, launcher
-            results = runner.run_nodes(body, feed.copy())
+            results = runner.run_nodes(body, feed.copy(), _large_batch(feed))
         except (NodeError, IndexOutOfRange) as error:
             raise explained(error, self.model, feed) from None
         finally:
@@ -63,3 +69,12 @@ class Executor:
             return self._idle.pop()
         except IndexError:
             return Runner(self.segments, Workspace(self.device))
+
+
+def _large_batch(feed: dict[str, Value]) -> str | None:
+    """The largest that the host must upload, unless other calls keep the device busy meanwhile."""
+    largest, nbytes = None, LEAST_BATCH_BYTES
+    for name, x in feed.items():
+        if type(x) is np.ndarray and x.nbytes > nbytes and x.ndim and len(x) > 1:
+            largest, nbytes = name, x.nbytes
+    return None if is_streaming.get() else largest

@@ -47,13 +47,18 @@ class Runner:
         self._around: Mapping[str, Value] = {}
         """The values of the body that the current control operator is in."""
 
-    def run_nodes(self, body: Body, values: dict[str, Value]) -> list[Value]:
-        """`values` holds the body's inputs and what it uses from outside. It is written to."""
+    def run_nodes(
+        self, body: Body, values: dict[str, Value], batch: str | None = None
+    ) -> list[Value]:
+        """`values` holds the body's inputs and what it uses from outside. It is written to.
+
+        `batch` names a NumPy array among them whose upload is worth overlapping.
+        """
         segments, count = self._segments, len(body.nodes)
         start, read_back, broken, tries = 0, _NOTHING, self._doubted(), 0
         values[CALL_COUNTER] = _NO_CALLS
         while start < count:
-            site = body, start, self.overridden, read_back, broken
+            site = body, start, self.overridden, read_back, batch, broken
             prepared = variant, numbers, arguments = segments.prepare(site, values, self.workspace)
             segment = variant.segment
             outputs: Sequence[Data] = ()

@@ -28,6 +28,8 @@ class Segment:
     executable: Executable
     input_places: tuple[int, ...]
     """Which argument each input of the executable is."""
+    slices: dict[int, tuple[int, int]]
+    """For the inputs that are slices of theirs, the places of their bounds among the formulas."""
     results: tuple[tuple[str, Source], ...]
     open_axes: dict[str, dict[int, object]]
     """Of its results, as `Habits` takes them."""

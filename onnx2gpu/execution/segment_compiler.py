@@ -100,10 +100,11 @@ class SegmentCompiler:
         from onnx2gpu.execution.assembly import assemble
 
         trace, on_host = self._trace(site, values, others), self._bodies.on_host(site[0])
+        *_, batch, _ = site
 
         def compiled(tuned: Tuned) -> "tuple[Segment, Compilation]":
             options = replace(self.repairs.options, tuned=tuned)
-            return assemble(trace, on_host, options, self._bodies.in_place(site))
+            return assemble(trace, on_host, options, self._bodies.in_place(site), batch)
 
         def candidate(tuned: Tuned) -> Candidate:
             segment, compilation = compiled(tuned)

@@ -68,7 +68,7 @@ class SegmentStore:
         return self._codec.decode(data) if data else ()
 
     def _key(self, site: Site, options: Options) -> str:
-        body, start, overridden, read_back, broken = site
+        body, start, overridden, read_back, batch, broken = site
         sets: Iterable[Iterable[Any]] = (
             broken,
             overridden,
@@ -77,7 +77,7 @@ class SegmentStore:
             self._bodies.in_place(site),
             options.wide,
         )
-        where = self._body_key(body), self._bodies.is_main(body), start, *map(sorted, sets)
+        where = self._body_key(body), self._bodies.is_main(body), start, batch, *map(sorted, sets)
         how = options.capabilities, options.half, self._tune
         return digest(source_digest(), self._model_key, where, how)
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,13 +13,16 @@ from onnx2gpu_runtime.memory.arrays import DeviceArray
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+is_streaming = ContextVar("is_streaming", default=False)
+"""True on the threads of `in_order`."""
+
 
 def in_order(
     function: Callable[[Item], Result], items: Iterable[Item], depth: int
 ) -> Iterator[Result]:
     """Like `map`, with `depth` calls running at once. An error comes after earlier results."""
     pending = deque[Future[Result]]()
-    with ThreadPoolExecutor(depth, "onnx2gpu") as threads:
+    with ThreadPoolExecutor(depth, "onnx2gpu", is_streaming.set, (True,)) as threads:
         for future in _started(function, items, threads):
             pending.append(future)
             if len(pending) >= depth:

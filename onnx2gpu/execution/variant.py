@@ -66,6 +66,8 @@ class Variant:
     def inputs(self, arguments: Sequence[Any], numbers: Numbers) -> list[Data]:
         """What the plan takes."""
         inputs = [arguments[place] for place in self.segment.input_places]
+        for position, (start, end) in self.segment.slices.items():
+            inputs[position] = inputs[position][numbers.results[start] : numbers.results[end]]
         if live := self.segment.executable.live:
             inputs.append(np.array([numbers.results[place] for place in live], np.int32))
         return inputs

@@ -78,6 +78,10 @@ class Concat(Tensor):
         self.axis = axis
 
 
+class Joined(Concat):
+    """Always stored, so that its readers are the same as without it."""
+
+
 class Lookup(Tensor):
     """Elements of its first input, at positions that its other inputs hold."""
 

@@ -91,6 +91,14 @@ class Tensor:
         twin.inputs, twin.serial = tuple(inputs), next(_serials)
         return twin
 
+    def resized(self, shape: Shape, inputs: Sequence[Tensor]) -> Self:
+        """The same node of inputs that are parts of its own."""
+        twin = self.with_inputs(inputs)
+        twin.shape = shape
+        for cached in ("size", "form"):
+            vars(twin).pop(cached, None)
+        return twin
+
     def __add__(self, other: Operand) -> Tensor:
         return apply("add", self, other)
 

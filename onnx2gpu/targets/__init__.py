@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from onnx2gpu.targets.records import FITTED, record_for
-from onnx2gpu_runtime.capabilities import Capabilities
+from onnx2gpu.targets.records import FITTED, record_for, speeds_for
+from onnx2gpu_runtime.capabilities import Capabilities, Speeds
 
 _LEAST_CORES_WITH_CACHE = 100
 
@@ -229,6 +229,7 @@ class Target:
     capabilities: Capabilities
     cores: int
     """How many multiprocessors it has."""
+    speeds: Speeds
     multiprocessor: Multiprocessor
     cache: Cache
     matmul: dict[str, MatmulRates]
@@ -252,6 +253,7 @@ def target_for(capabilities: Capabilities) -> Target:
     return Target(
         capabilities,
         cores,
+        speeds_for(capabilities),
         Multiprocessor(**data["multiprocessor"]),
         Cache(**data["cache"]) if is_fitted else Cache(),
         {engine: MatmulRates(**rates) for engine, rates in data["matmul"].items()},

@@ -6,7 +6,7 @@ does in one. The cost of an instruction then carries over, and the rest follows 
 
 import math
 import tomllib
-from dataclasses import replace
+from dataclasses import astuple, replace
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -46,6 +46,17 @@ def record_for(capabilities: Capabilities) -> tuple[int, Record]:
     return cores, _scaled(record, typical, measured)
 
 
+def speeds_for(capabilities: Capabilities) -> Speeds:
+    """Those of its class, scaled by the powers of two that bring them nearest to measured ones."""
+    typical = _read(capabilities.architecture)[0].speeds
+    pairs = zip(astuple(typical), astuple(capabilities.speeds or typical), strict=True)
+    return Speeds(*(old * _rounded(new / old) if old and new else old for old, new in pairs))
+
+
+def _rounded(factor: float) -> float:
+    return 2.0 ** round(math.log2(factor))
+
+
 def _read(architecture: str) -> tuple[_Gpu, Record]:
     path = files(__package__).joinpath(f"{architecture}.toml")
     record = tomllib.loads(path.read_text(encoding="utf-8"))
@@ -56,7 +67,7 @@ def _read(architecture: str) -> tuple[_Gpu, Record]:
 def _scaled(record: Record, source: _Gpu, target: _Gpu) -> Record:
     """By powers of two: the models are rough, and a measurement's noise must not change a plan."""
     pairs = zip(target.balance, source.balance, strict=True)
-    wait, byte, product, launch = (2 ** round(math.log2(new / old)) for new, old in pairs)
+    wait, byte, product, launch = (_rounded(new / old) for new, old in pairs)
     factors = dict.fromkeys(_LATENCIES, wait) | dict.fromkeys(_TRAFFIC, byte) | {"launch": launch}
 
     def scaled(table: Record) -> Record:

@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TypeVar
@@ -72,34 +72,54 @@ def in_parallel(
 
 def copy(target: Array, source: Array) -> None:
     """Copy between arrays of one shape, on several threads if they are large."""
-    helpers = min(_COPY_THREADS, source.nbytes // _PIECE_BYTES) - 1
-    if helpers < 1:
-        target[...] = source
-        return
+    copy_in_turn([(target, source)], bool)
+
+
+def copy_in_turn(pairs: Sequence[tuple[Array, Array]], copied: Callable[[int], object]) -> None:
+    """Copy each source to its target, and after each tell `copied` how many are done.
+
+    The other threads go on meanwhile.
+    """
+    helpers = min(_COPY_THREADS, sum(source.nbytes for _, source in pairs) // _PIECE_BYTES) - 1
+    inboxes = _inboxes()[:helpers] if helpers > 0 else []
+    try:
+        shares = [
+            _hand_out(target, source, inboxes, _LATER_BYTES if number else _HEAD_START_BYTES)
+            for number, (target, source) in enumerate(pairs)
+        ]
+        for count, (target, source, handed) in enumerate(shares, 1):
+            target[...] = source
+            for piece in handed:
+                piece.wait()
+            copied(count)
+    except BaseException:
+        for inbox in inboxes:  # No thread may go on writing once the caller has moved on.
+            inbox.put(last := _Piece(np.empty(0), np.empty(0)))
+            last.wait()
+        raise
+
+
+_LATER_BYTES = -(128 << 10)
+
+
+def _hand_out(
+    target: Array, source: Array, inboxes: Sequence["SimpleQueue[_Piece]"], extra_bytes: int
+) -> tuple[Array, Array, list["_Piece"]]:
+    """What is left for the caller, which is so much more than for the others, and their pieces."""
+    if not inboxes:
+        return target, source, []
     if source.flags.c_contiguous and target.flags.c_contiguous:
         target, source = target.reshape(-1), source.reshape(-1)
     while len(source) == 1:
         target, source = target[0], source[0]
     end = len(source)
-    step = end * (source.nbytes - _HEAD_START_BYTES) // (source.nbytes * (helpers + 1))
-    handed: list[_Piece] = []
-    try:
-        for inbox in _inboxes()[:helpers]:
-            piece = _Piece(target[end - step : end], source[end - step : end])
-            inbox.put(piece)
-            handed.append(piece)
-            end -= step
-        target[:end] = source[:end]
-        for piece in handed:
-            piece.wait()
-    except BaseException:
-        for inbox in _inboxes():  # No thread may go on writing once the caller has moved on.
-            inbox.put(last := _Piece(target[:0], source[:0]))
-            last.wait()
-        raise
-    for piece in handed:
-        if piece.error:
-            raise piece.error
+    step = end * (source.nbytes - extra_bytes) // (source.nbytes * (len(inboxes) + 1))
+    handed = []
+    for inbox in inboxes:
+        handed.append(_Piece(target[end - step : end], source[end - step : end]))
+        inbox.put(handed[-1])
+        end -= step
+    return target[:end], source[:end], handed
 
 
 class _Piece:
@@ -109,19 +129,20 @@ class _Piece:
         self._arrays = target, source
         self._pending = threading.Lock()
         self._pending.acquire()
-        self.error: Exception | None = None
+        self._error: Exception | None = None
 
     def run(self) -> None:
         try:
             np.copyto(*self._arrays, casting="unsafe")
         except Exception as error:
-            self.error = error
+            self._error = error
         del self._arrays
         self._pending.release()
 
     def wait(self) -> None:
         with self._pending:
-            pass
+            if self._error:
+                raise self._error
 
 
 @functools.cache

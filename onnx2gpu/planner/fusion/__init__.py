@@ -9,6 +9,7 @@ from collections.abc import Collection
 
 from onnx2gpu.graph.attention import Attention, Scores
 from onnx2gpu.graph.caches import Cache, Update
+from onnx2gpu.graph.movement import Joined
 from onnx2gpu.graph.reduction import Reduce
 from onnx2gpu.graph.sizes import same
 from onnx2gpu.graph.tensor import Tensor, ancestry
@@ -30,6 +31,7 @@ def fuse(order: list[Tensor], outputs: Collection[Tensor], options: Options) -> 
             users[x].append(node)
         depth[node] = max((depth[x] for x in node.inputs), default=0) + isinstance(node, ANCHORS)
     stored = {*outputs, *(node for node in order if not isinstance(node, ANCHORS + INLINE))}
+    stored.update(node for node in order if isinstance(node, Joined))
     fusion = Fusion(order, users, stored, {})
     fusion.sealed = _inside_attention(order)
     fusion.chains.update(dict.fromkeys(fusion.sealed, ()))

@@ -1,7 +1,7 @@
 """A program bound to memory for one shape: what to record, and what the host writes and reads."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class Launch:
         self._pool, self._sets = descriptors.create(spans, arrangement.nbytes, apart)
 
         self._written = self._regions(Area.STAGING) or self._regions(Area.INPUTS)
-        self.inputs: list[Array | None] = [None] * len(plan.inputs)
+        self._inputs: list[Array | None] = [None] * len(plan.inputs)
         """Where each input goes, in the shape that it last had."""
         readback = self._regions(Area.READBACK)
         self.outputs = [
@@ -67,9 +67,11 @@ class Launch:
         self.all_clear = bytes(status_bytes)
         self.status = blocks[_STATUS].view(0, status_bytes).data if status_bytes else b""
 
-    def shape_input(self, position: int, shape: tuple[int, ...]) -> Array:
-        index = self._plan.inputs[position]
-        view = self.inputs[position] = self._view(index, self._written[index], shape)
+    def input(self, position: int, shape: tuple[int, ...]) -> Array:
+        view = self._inputs[position]
+        if view is None or view.shape != shape:
+            index = self._plan.inputs[position]
+            view = self._inputs[position] = self._view(index, self._written[index], shape)
         return view
 
     def reports(self) -> dict[int, tuple[int, ...]]:
@@ -87,21 +89,29 @@ class Launch:
     def record(self, stream: Stream, lent: Mapping[int, Region]) -> list[Commands]:
         """One for each submission. `lent` holds, by buffer, outputs that bypass `outputs`."""
         submissions, recorded = self.schedule.submissions, []
-        for steps in submissions:
+        inputs, slices = self._plan.inputs, [self._plan.inputs[i] for i in self._plan.slices]
+        arrived: set[int] = set()
+        for steps, count in zip(submissions, self.schedule.slices, strict=True):
             with stream.record() as commands:
-                if steps is submissions[0]:
-                    self.record_uploads(commands)
+                new = set(inputs).difference(arrived, slices[count:])
+                self.record_uploads(commands, new)
+                arrived |= new
                 self.record_steps(commands, steps)
                 if steps is submissions[-1] and (Area.OUTPUTS, 0) in self._blocks:
                     commands.barrier(SHADERS_TO_COPIES)
                     targets = {**self._regions(Area.READBACK), **lent}
-                    self._record_copies(commands, targets, Area.OUTPUTS)
+                    for index, region in self._regions(Area.OUTPUTS).items():
+                        commands.copy(targets[index], region, self._extents.nbytes[index])
             recorded.append(commands)
         return recorded
 
-    def record_uploads(self, commands: Commands) -> None:
-        if (Area.STAGING, 0) in self._blocks:
-            self._record_copies(commands, self._regions(Area.INPUTS), Area.STAGING)
+    def record_uploads(self, commands: Commands, only: Container[int] | None = None) -> None:
+        """Of all staged inputs, or `only` those in some buffers."""
+        staged = [x for x in self._regions(Area.STAGING).items() if only is None or x[0] in only]
+        if staged:
+            targets = self._regions(Area.INPUTS)
+            for index, region in staged:
+                commands.copy(targets[index], region, self._extents.nbytes[index])
             commands.barrier(COPIES_TO_SHADERS)
 
     def record_steps(self, commands: Commands, steps: Sequence[Step]) -> None:
@@ -129,12 +139,6 @@ class Launch:
                 lib.vkCmdDispatchBase(raw, columns.start, 0, 0, len(columns), y, 1)
             else:
                 lib.vkCmdDispatch(raw, x, y, 1)
-
-    def _record_copies(
-        self, commands: Commands, targets: Mapping[int, Region], source: Area
-    ) -> None:
-        for index, region in self._regions(source).items():
-            commands.copy(targets[index], region, self._extents.nbytes[index])
 
     def _regions(self, area: Area) -> dict[int, Region]:
         offsets = self._arrangement.offsets

@@ -34,6 +34,8 @@ class Schedule(NamedTuple):
     """There is at least one. Dispatches without workgroups are left out."""
     seconds: float
     """The estimate for all of them."""
+    slices: list[int]
+    """For each submission, how many of `Plan.slices` must have been written before it."""
 
 
 class Pacer:
@@ -44,6 +46,11 @@ class Pacer:
         self._barriers = [dispatch.barrier for dispatch in plan.dispatches]
         uses = {(i, b.buffer) for i, each in enumerate(plan.dispatches) for b in each.bindings}
         self._users, self._buffers = np.array(list(uses), np.intp).reshape(-1, 2).T
+        ranks = {plan.inputs[position]: rank for rank, position in enumerate(plan.slices, 1)}
+        self._slices = [
+            max((ranks.get(binding.buffer, 0) for binding in dispatch.bindings), default=0)
+            for dispatch in plan.dispatches
+        ]
         self._byte_rate = _BYTES_PER_SECOND * capabilities.multiprocessors
         self._operation_rate = _OPERATIONS_PER_SECOND * capabilities.multiprocessors
         if capabilities.matrix:
@@ -53,22 +60,26 @@ class Pacer:
         costs = self._seconds_per_iteration(extents)
         submissions: list[list[Step]] = [[]]
         steps, spent, total, barrier = submissions[0], 0.0, 0.0, False
+        slices = [int(any(self._slices))]
         for position, (x, y) in enumerate(extents.groups):
             barrier = barrier or self._barriers[position]
             if not (x and y):
                 continue
-            cost = costs[position]
+            cost, needed = costs[position], self._slices[position]
             pieces = _UNCUT if cost <= DISPATCH_SECONDS else self._cut(x, y, cost)
             cost /= len(pieces)
             for iteration in range(extents.iterations.get(position) or 1):
                 for columns in pieces:
-                    if steps and spent + cost > SUBMISSION_SECONDS:
+                    if steps and (spent + cost > SUBMISSION_SECONDS or needed > slices[-1]):
                         submissions.append(steps := [])
+                        slices.append(slices[-1])
                         spent, total = 0.0, total + spent
+                    if needed > slices[-1]:
+                        slices[-1] = needed
                     steps.append((position, iteration, barrier or iteration > 0, columns))
                     spent += cost
             barrier = False
-        return Schedule(submissions, total + spent)
+        return Schedule(submissions, total + spent, slices)
 
     def _cut(self, x: int, y: int, seconds: float) -> Sequence[range | None]:
         """No piece leaves multiprocessors without work, as it would then take no less time."""

@@ -30,7 +30,7 @@ def time_dispatches(
     adapter = context.adapter
     if not adapter.timestamp_bits:
         raise DeviceError(f"{adapter.name} cannot time its work")
-    submissions, estimate = launch.schedule
+    submissions, estimate, _ = launch.schedule
     most = _TIMESTAMPS_PER_SUBMISSION // (count + 1)
     batch = max(1, min(most, int(pacing.SUBMISSION_SECONDS / estimate)) if estimate else most)
     _warm_up(context, stream, launch, batch)

@@ -56,6 +56,7 @@ class Program:
         cached_outputs.update(position for _, position in plan.updates)
         self.plain_inputs = [i for i in range(len(plan.inputs)) if i not in cached_inputs]
         """Positions, of those that are no caches."""
+        self.whole_inputs = [i for i in self.plain_inputs if i not in plan.slices]
         self.device_outputs = [
             (position, index)
             for position, index in enumerate(plan.outputs)

@@ -1,9 +1,12 @@
-"""Runs programs: a repeated call is one copy in, one submission and at most one copy out."""
+"""Runs programs: a repeated call is one copy in, one submission and at most one copy out.
+
+Each further slice of a batch adds a copy and a submission.
+"""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -83,8 +86,10 @@ class Workspace:
                 self._recordings.move_to_end(key)
             launch, submissions = recording
 
-            _write_inputs(launch, program, inputs)
+            _write_inputs(launch, program.whole_inputs, inputs)
             self._status_unknown = True
+            if program.plan.slices:
+                submissions = self._overlap(stream, recording, program, inputs)
             meanwhile = call.add_caches if program.plan.caches else None
             for commands in submissions:
                 stream.run(commands, meanwhile)
@@ -119,7 +124,7 @@ class Workspace:
                 inputs[position] = join(self._device.arrays, [cache], cache.shape)
             call = Call(program, extents, inputs)
             launch = self._bind(stream, program, extents, call)
-            _write_inputs(launch, program, inputs)
+            _write_inputs(launch, program.plain_inputs, inputs)
             self._status_unknown = True
             count = len(program.plan.dispatches)
             return profiler.time_dispatches(self._context, stream, launch, count, repeats)
@@ -132,6 +137,26 @@ class Workspace:
             self._recordings = OrderedDict()
             self._areas = Areas(self._device)
             self._lender = Lender(self._device)
+
+    def _overlap(
+        self, stream: Stream, recording: _Recording, program: Program, inputs: Sequence[Any]
+    ) -> list[Commands]:
+        """Write the slices, and submit what each allows. Return what needed the last."""
+        launch, submissions = recording
+        pairs = [(launch.input(i, inputs[i].shape), inputs[i]) for i in program.plan.slices]
+        needs = launch.schedule.slices
+
+        def submit(written: int) -> None:
+            for commands, needed in zip(submissions, needs, strict=True):
+                if needed == written < needs[-1]:
+                    stream.submit(commands)
+
+        try:
+            threads.copy_in_turn(pairs, submit)
+        except BaseException:
+            self._context.unsettled = True
+            raise
+        return submissions[needs.index(needs[-1]) :]
 
     def _recover(self) -> Stream:
         """Check that a call can be made, and tidy up after one that reported or was cut short."""
@@ -184,13 +209,11 @@ class Workspace:
                 stream.recycle(commands)
 
 
-def _write_inputs(launch: Launch, program: Program, inputs: Sequence[Tensor]) -> None:
-    for position in program.plain_inputs:
+def _write_inputs(launch: Launch, positions: Sequence[int], inputs: Sequence[Tensor]) -> None:
+    for position in positions:
         if isinstance(tensor := inputs[position], DeviceArray):
             continue
-        view = launch.inputs[position]
-        if view is None or view.shape != tensor.shape:
-            view = launch.shape_input(position, tensor.shape)
+        view = launch.input(position, tensor.shape)
         if view.nbytes < LARGE_BYTES:
             view[...] = tensor
         else:

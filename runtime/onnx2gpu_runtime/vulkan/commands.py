@@ -117,6 +117,13 @@ class Stream:
         finally:
             self.recycle(commands)
 
+    def submit(self, commands: Commands) -> None:
+        """Without waiting. The next `run` waits for it too, and until then it is unsettled."""
+        context = self._context
+        with context.queue_lock:
+            result = _queue_submit(context.queue, 1, commands.submission, NULL)
+        context.check(result, "run on the device")
+
     def run(self, commands: Commands, meanwhile: Callable[[], object] | None = None) -> None:
         """Submit, call `meanwhile`, and wait. The context must be ready."""
         context = self._context
