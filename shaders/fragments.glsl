@@ -113,9 +113,11 @@ void multiply_add(SliceA a, SliceB b, inout FRAGMENT_SUM total) {
         sum = coopMatMulAdd(a[f][1], b[f][0], sum);
         sum = coopMatMulAdd(a[f][0], b[f][1], sum);
     }
+{% if not assumes_finite | default %}
     // The low limb of an infinity is NaN, and the high limbs alone then have the answer.
     const float FINITE_FLOOR = -3e38;
     [[unroll]] for (int e = 0; e < sum.length(); e++) sum[e] = number_max(sum[e], FINITE_FLOOR);
+{% endif %}
     [[unroll]] for (int f = 0; f < SLICE_FRAGMENTS; f++) {
         sum = coopMatMulAdd(a[f][0], b[f][0], sum);
     }

@@ -235,17 +235,26 @@ float op_atanh(float x) {
     return with_sign_of(0.5 * op_log1p(2.0 * a / (1.0 - a)), x);
 }
 
-float op_erf(float x) {
-    // A minimax fit of -log2(erfc(a)) / a up to where erf rounds to 1, highest power first.
+// 1 - erf(|x|), to a float's absolute precision.
+float erf_tail(float x) {
+    // A minimax fit of -log2(erfc(a)) / a up to 4, highest power first. It keeps rising after that.
     const float FIT[8] = {
         4.53585189e-05, -0.000445506543, 0.0014894368, 0.000774639305,
         -0.0282536908, 0.14848162, 0.918416392, 1.62790859};
-    float a = min(abs(x), 4.0);
     float fit = FIT[0];
-    [[unroll]] for (int i = 1; i < FIT.length(); i++) fit = fit * a + FIT[i];
+    [[unroll]] for (int i = 1; i < FIT.length(); i++) fit = fit * abs(x) + FIT[i];
+    return exp2(-abs(x) * fit);
+}
+
+float op_erf_plus_one(float x) {
+    float tail = erf_tail(x);
+    return x < 0.0 ? tail : 2.0 - tail;
+}
+
+float op_erf(float x) {
     // Near zero the subtraction would cancel, and the series is short.
     float series = 1.12837917 * x * (1.0 - x * x * (1.0 / 3.0 - x * x * 0.1));
-    return abs(x) >= 0.15 ? with_sign_of(1.0 - exp2(-a * fit), x) : series;
+    return abs(x) >= 0.15 ? with_sign_of(1.0 - erf_tail(x), x) : series;
 }
 
 float op_pow(float base, float exponent) {

@@ -109,6 +109,8 @@ def _bounds(value: Value, depth: int) -> tuple[float, float]:
             return 0, 1
         case Apply(function="tanh" | "erf"):
             return -1, 1
+        case Apply(function="erf_plus_one"):
+            return 0, 2
         case Select() if depth:
             lows, highs = zip(*(_bounds(x, depth - 1) for x in value.operands), strict=True)
             return min(lows), max(highs)

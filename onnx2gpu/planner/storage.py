@@ -74,11 +74,17 @@ class SlicedLayout(Layout):
     """[..., N, K] as [..., slices, limbs, N, depth], which fragments load contiguously.
 
     One limb is a float16 or a code. Two are the bits of a bfloat16 and of its rounding error.
+
+    A thread may hold several rows of a fragment, whose pairs of halves alternate in its registers.
+    If they are interleaved like that in memory too, loads need not be followed by moves.
     """
 
     depth: int
     limbs: int
     of_codes: bool = False
+    interleaved: int = 1
+    """So many rows, `apart` from each other, deal out their pairs over the places of all."""
+    apart: int = 1
 
     @property
     def dtype(self) -> DType:
@@ -89,6 +95,7 @@ class SlicedLayout(Layout):
 
     def sliced(self, shape: Shape) -> Shape:
         *batch, columns, length = shape
+        columns = round_up(columns, self.interleaved * self.apart)
         return *batch, ceil_div(length, self.depth), self.limbs, columns, self.depth
 
     def size(self, shape: Shape) -> Size:
@@ -96,6 +103,11 @@ class SlicedLayout(Layout):
 
     def address(self, position: Position, shape: Shape, limb: int = 0) -> Size:
         *batch, column, k = position
+        if self.interleaved > 1:
+            own, lanes = column // self.apart % self.interleaved, lanes_for(self.dtype)
+            place = (k % lanes // 2 * self.interleaved + own) * 2 + k % 2
+            column += (place // lanes - own) * self.apart
+            k = k // lanes * lanes + place % lanes
         return self.slice_address((*batch, k // self.depth, limb, column, k % self.depth), shape)
 
     def slice_address(self, position: Position, shape: Shape) -> Size:

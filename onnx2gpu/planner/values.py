@@ -137,6 +137,15 @@ def is_zero(value: Value) -> bool:
     return isinstance(value, Number) and same(value.number, 0)
 
 
+def _applied(dtype: DType, function: str, arguments: tuple[Value, ...]) -> Value:
+    """GELU's `erf(x) + 1` needs no care near zero, which is a third of `erf`."""
+    for erf, other in (arguments, arguments[::-1]) if function == "add" else ():
+        is_one = isinstance(other, Number) and same(other.number, 1)
+        if is_one and isinstance(erf, Apply) and erf.function == "erf":
+            return Apply(dtype, "erf_plus_one", erf.arguments)
+    return Apply(dtype, function, _unfoldable(function, arguments))
+
+
 def _unfoldable(function: str, arguments: tuple[Value, ...]) -> tuple[Value, ...]:
     """Some drivers take `x - x` and `x * 0` for zero whatever they are told, even for NaN."""
 
@@ -231,7 +240,7 @@ class Evaluator:
                 arguments = tuple(self._broadcast(x, node, position, mask) for x in node.inputs)
                 if node.function == "copy":
                     return arguments[0]
-                return Apply(node.dtype, node.function, _unfoldable(node.function, arguments))
+                return _applied(node.dtype, node.function, arguments)
             case View():
                 source = self.located[node] if node in self.located else node.locate(position)
                 return self.value(node.inputs[0], source, mask)

@@ -9,9 +9,9 @@ from onnx2gpu.graph.digest import digest
 from onnx2gpu.graph.dtypes import FLOAT16, DType
 from onnx2gpu.graph.folding import Recipe
 from onnx2gpu.graph.half import survives_half
-from onnx2gpu.graph.sizes import ceil_div
+from onnx2gpu.graph.sizes import ceil_div, round_up
 from onnx2gpu.graph.tensor import Constant
-from onnx2gpu.planner.storage import Layout, SlicedLayout, Storage
+from onnx2gpu.planner.storage import VECTOR_BYTES, Layout, SlicedLayout, Storage
 from onnx2gpu_runtime.plan import Array, Plan, Role, Weight
 
 _BAND_ELEMENTS = 1 << 17
@@ -76,15 +76,26 @@ def nodes_with_unfit_weights(plan: Plan) -> frozenset[str]:
 def _sliced(array: Array, layout: SlicedLayout) -> Array:
     *batch, columns, length = array.shape
     packed = np.empty([int(n) for n in layout.sliced(array.shape)], layout.dtype)
-    depth, step = layout.depth, ceil_div(_BAND_ELEMENTS * columns, array.size)
+    depth, group = layout.depth, layout.interleaved * layout.apart
+    step = round_up(ceil_div(_BAND_ELEMENTS * columns, array.size), group)
     for start in range(0, columns, step):
         band = array[..., start : start + step, :]
-        if length % depth:
-            band = np.pad(band, [*[(0, 0)] * (array.ndim - 1), (0, -length % depth)])
+        if any(missing := (-band.shape[-2] % group, -length % depth)):
+            band = np.pad(band, [(0, n) for n in (*[0] * len(batch), *missing)])
         band = band.reshape(*batch, -1, ceil_div(length, depth), depth).swapaxes(-2, -3)
         for limb, values in enumerate([band] if layout.limbs == 1 else _bfloat16_limbs(band)):
-            packed[..., limb, start : start + step, :] = values
+            packed[..., limb, start : start + step, :] = _interleaved(values, layout)
     return packed
+
+
+def _interleaved(slices: Array, layout: SlicedLayout) -> Array:
+    if layout.interleaved == 1:
+        return slices
+    pairs = np.ascontiguousarray(slices, layout.dtype).view(np.uint32)
+    count, per_vector = layout.interleaved, VECTOR_BYTES // pairs.itemsize
+    dealt = np.moveaxis(pairs.reshape(-1, count, layout.apart * pairs.shape[-1]), 1, 2)
+    vectors = dealt.reshape(len(dealt), -1, count, per_vector).swapaxes(1, 2)
+    return vectors.reshape(pairs.shape).view(layout.dtype)
 
 
 def _bfloat16_limbs(array: Array) -> Iterator[Array]:

@@ -43,6 +43,8 @@ class MatmulRates(NamedTuple):
     wave: float
     step: float
     wait: float
+    skew: float
+    cache: float
     band: float
     result: float
     serial: float

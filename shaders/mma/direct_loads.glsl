@@ -36,7 +36,13 @@ Slice{{ side }} fill_{{ name }}(int item, int first_row, ivec2 slice, Fetched_{{
             uvec4 words = load_{{ name }}(
                 item, place.x, slice.x, slice.y, place.y, limb, fetched.words[v][limb]);
             [[unroll]] for (int lane = 0; lane < LANES; lane++) {
+{% if operand.interleaved %}
+                int pair = (v * LANES + lane) / 2;
+                halves[pair % VECTORS_{{ side }}][limb][pair / VECTORS_{{ side }} * 2 + lane % 2] =
+                    element(words, lane);
+{% else %}
                 halves[v][limb][lane] = element(words, lane);
+{% endif %}
             }
         }
 {% else %}

@@ -3,8 +3,7 @@
 // In each step the workgroup moves some channels of the rectangle and its halo to shared memory. A
 // warp then goes through their taps, with weights that it has asked for a few slices ahead.
 //
-// The weights are A and the pixels are B, so the sums are transposed. A thread's share of B is what
-// a load gives it, whereas A's must be moved between registers, and there are fewer weights.
+// As in `mma/fragments.glsl`, the weights are A and the pixels are B.
 
 {% include "fragments.glsl" %}
 {% set sides = {"b": "A"} %}

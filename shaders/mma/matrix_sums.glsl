@@ -14,7 +14,11 @@ void stage_sums(ivec3 warp, int pass) {
         int row = warp.z * BAND_ROWS + (i * WARPS.x + warp.x) * FRAGMENT.x;
         [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) {
             int start = row * RESULT_STRIDE + (j * WARPS.y + warp.y) * (FRAGMENT.y / 4);
-            coopMatStore(sums[pass * PER_PASS + i][j], staged, start, RESULT_STRIDE,
+            FRAGMENT_SUM sum = sums[pass * PER_PASS + i][j];
+{% if assumes_finite %}
+            [[unroll]] for (int e = 0; e < sum.length(); e++) op_expect_finite(sum[e]);
+{% endif %}
+            coopMatStore(sum, staged, start, RESULT_STRIDE,
                          gl_CooperativeMatrixLayout{{ sums_order | default("RowMajor") }});
         }
     }

@@ -8,6 +8,7 @@ from onnx2gpu.codegen.source import Code, Source
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.dtypes import FLOAT32
 from onnx2gpu.graph.sizes import Size, ceil_div, product, require, round_up
+from onnx2gpu.graph.speculation import FINITE, may_assume
 from onnx2gpu.planner.mma.engine import Tile
 from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.storage import Storage
@@ -60,7 +61,11 @@ def tile_parameters(
 ) -> dict[str, Any]:
     require(steps >= tile.splits)
     node, engine = spec.anchors[0], tile.engine
+    # Limbs make NaN of an infinity, and it takes a tenth of the time to prevent that.
+    if assumes_finite := engine.limbs > 1 and may_assume(FINITE) and spec.has_spare_bindings:
+        source.enable_reports()
     return {
+        "assumes_finite": assumes_finite,
         "threads": tile.threads,
         "subgroup": engine.warp if engine.matrix_type else None,
         "matrix_type": engine.matrix_type,

@@ -35,6 +35,8 @@ class Loader(NamedTuple):
     """How many limbs of each number are stored apart."""
     scattered: bool = False
     """Whether neighbours along K lie apart in memory."""
+    interleaved: bool = False
+    """Whether a thread's vectors come with their pairs mixed, as `SlicedLayout` says."""
 
 
 def write_loader(
@@ -49,6 +51,9 @@ def write_loader(
 ) -> Loader:
     """Write `load_NAME`, which reads a vector of a slice along K. Past K it gives zeros."""
     lanes, (rows, depth), (runs, phases, slice_depth) = engine.operand_lanes, x.shape[-2:], slicing
+    storage = spec.operands.get(x)
+    if sliced := storage.layout if storage and isinstance(storage.layout, SlicedLayout) else None:
+        rows = sliced.sliced(x.shape)[-2]
     last_row = None if same(rows % tile_rows, 0) else rows - 1
     lane = variable(LANE, lanes)
     item = broadcast_source(batch_position(batch), batch, x.shape[:-2])
@@ -57,11 +62,11 @@ def write_loader(
     parameters = ["item", "row", "run", "phase", "vector", "limb"]
     function = Function(source, f"load_{name}", parameters, lane, lanes, prefetches=True)
 
-    if (storage := spec.operands.get(x)) and isinstance(storage.layout, SlicedLayout):
+    if storage and sliced:
         position = (*item, number, variable("limb", engine.limbs), row, offset)
-        address = storage.layout.slice_address(position, x.shape)
+        address = sliced.slice_address(position, x.shape)
         function.returns_bits(Load(x.dtype, storage, address, below(number * slice_depth, depth)))
-        return Loader(last_row, moves_halves=True, limbs=engine.limbs)
+        return Loader(last_row, True, engine.limbs, interleaved=sliced.interleaved > 1)
 
     k = number * slice_depth + offset
     if (blocks := loaded_nibbles(spec, x, engine)) is not None:

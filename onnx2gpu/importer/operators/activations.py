@@ -87,7 +87,7 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     check_choice("approximate", approximate, ("none", "tanh"))
     if approximate == "tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 y)
         return x * apply("sigmoid", x * (x * x * (_GELU_SLOPE * _GELU_CUBIC) + _GELU_SLOPE))
-    return x * (apply("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
+    return x * ((apply("erf", x * math.sqrt(0.5)) + 1) * 0.5)
 
 
 @operator("Shrink")

@@ -67,6 +67,7 @@ def tabulate(options: list[Tile]) -> Array:
             *t.fragments,
             *t.warps,
             t.buffers > 0,
+            t.skew,
             t.passes,
             t.shared_vectors,
         )
@@ -97,6 +98,7 @@ def cycles(
         wide,
         k_warps,
         ahead,
+        skew,
         passes,
         shared,
     ) = table
@@ -133,6 +135,8 @@ def cycles(
         loading = loading + (rows * wide + columns * tall) * depth * rates.load_byte / 16
     reuse = rates.window_reuse if a.is_window else 1
     filling = (rows * a.itemsize * reuse + columns * b.itemsize) * depth * rates.fill_byte
+    cached = (rows * a.itemsize * reuse + columns * b.itemsize) * depth * skew
+    filling = filling * (1 + (cached / rates.cache) ** 2)
     multiplying = rows * columns * depth * (2 * engine.limbs - 1) * rates.product
     step = overlapped(rates.overlap, loading, issuing + multiplying, filling)
 
@@ -150,8 +154,9 @@ def cycles(
 
     own_work = (issuing + multiplying) * core.subgroup / threads * rates.serial
     own_results = np.ceil(results / engine.lanes / threads)
+    unskewed = np.where(steps >= skew, skew**-rates.skew, skew)
     latency = (
-        steps * (rates.step + (1 - ahead) * deep * rates.wait + own_work)
+        steps * ((rates.step + (1 - ahead) * deep * rates.wait) * unskewed + own_work)
         + passes * rates.band
         + own_results * rates.result * problem.epilogue
     )

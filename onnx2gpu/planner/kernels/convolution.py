@@ -50,7 +50,7 @@ def with_halo(product: MatMul, options: Options) -> Tensor | None:
     node = Convolution(_read_less_often(padded, rereads), filters, patches)
     if math.prod(map(hint, node.shape[1:-1])) < MIN_PIXELS:
         return None
-    found = engine([node], [], options)
+    found = engine([node], [node.origin], options)
     if not found or not any(tiles(_problem(node, found), options.target)):
         return None
     return reshape(node, product.shape)
@@ -65,8 +65,10 @@ def _read_less_often(x: Tensor, rereads: int) -> Tensor:
 def engine(anchors: Sequence[Tensor], nodes: Sequence[str], options: Options) -> Halo | None:
     (node,) = anchors
     assert isinstance(node, Convolution)
-    in_half = options.in_half(node.dtype, [node.origin])
+    in_half = options.in_half(node.dtype, nodes)
     found = fragments.engine_on(options.capabilities, node.dtype, in_half)
+    if found and options.is_decoder:
+        found = found.with_plain_weights()
     return Halo(**vars(found), block=node.block) if found else None
 
 

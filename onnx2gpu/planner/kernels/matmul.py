@@ -31,7 +31,8 @@ def engine(anchors: Sequence[Tensor], nodes: Sequence[str], options: Options) ->
     if options.is_decoder and b.is_fixed and not (in_half or node.on_codes):
         # A step takes the engine of a prompt, and its layout. All engines lay halves out alike.
         node = MatMul(Input(replaced(a.shape, -2, TYPICAL_OPEN_SIZE), a.dtype), b)
-    return engine_for(node, in_half, options.capabilities)
+    found = engine_for(node, in_half, options.capabilities)
+    return found.with_plain_weights() if options.is_decoder or a.is_fixed else found
 
 
 def place(kernel: Kernel) -> Placement:

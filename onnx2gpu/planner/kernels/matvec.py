@@ -15,12 +15,12 @@ from onnx2gpu.planner.spec import KernelSpec
 
 
 def engine(anchors: Sequence[Tensor], nodes: Sequence[str], options: Options) -> Engine | None:
-    """The one that a product of many rows would have, so that both read one copy of the weights."""
+    """That of a product of many rows, so that a decoder has one copy of the weights for both."""
     (node,) = anchors
     if not (options.is_decoder or options.in_half(node.dtype, nodes)):
         return None  # Plain float32 is more exact than two limbs.
     a, weights = node.inputs
-    return matmul.engine([MatMul(a, weights)], nodes, options)
+    return matmul.engine([MatMul(a, weights)], nodes, options).with_plain_weights()
 
 
 def rank(spec: KernelSpec) -> Ranked:

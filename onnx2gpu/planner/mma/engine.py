@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from onnx2gpu.graph.sizes import Size
 from onnx2gpu.planner.storage import VECTOR_BYTES, SlicedLayout
@@ -79,6 +79,10 @@ class Engine(ABC):
         """How constant operands must be stored, unless any layout will do."""
         return None
 
+    def with_plain_weights(self) -> Self:
+        """For weights that others read too, a row at a time."""
+        return self
+
     @abstractmethod
     def slicing(self, tile: "Tile", steps: Size) -> Slicing:
         """How its include numbers the slices of K."""
@@ -117,6 +121,8 @@ class Tile:
     """The results leave through shared memory, in this many bands of rows."""
     splits: int = 1
     """Workgroups that share K."""
+    skew: int = 1
+    """Neighbouring warps take so many steps in different orders, and so load for each other."""
 
     def having(self, buffers: int, passes: int) -> "Tile":
         return Tile(self.engine, self.fragments, self.warps, buffers, passes)

@@ -4,8 +4,9 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, reduce
+from typing import Self
 
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.dtypes import DType, is_computed_in_float32
@@ -25,6 +26,7 @@ _MOST_HELD_FRAGMENTS = 21
 _LEAST_TO_WAIT, _MOST_TO_PREFETCH = 4, 12
 """Fragments of results. With fewer, a warp has too little work to hide its loads behind, and with
 more, too few registers to hold them in."""
+_SKEWS = 2, 4
 _MODEST_VECTORS = 5
 """Of shared memory for each thread. More would crowd out the cache."""
 
@@ -38,6 +40,12 @@ class Share:
     vectors: tuple[tuple[int, int], ...]
     elements: tuple[tuple[int, int], ...]
     """For each element of a fragment, which of `vectors` has it and, in the first, which lane."""
+
+    @property
+    def rows_apart(self) -> int:
+        """If its vectors are the same of evenly spaced rows, their distance, and else 0."""
+        apart = self.vectors[1][0] if len(self.vectors) > 1 else 0
+        return apart * (self.vectors == tuple((i * apart, 0) for i in range(len(self.vectors))))
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,8 @@ class Fragments(Engine):
     """What each bit of a position in a slice adds to its place along the slice's fragments."""
     sums_lie_as_a: bool = False
     """Whether a thread holds the same elements of a sum as of A, and so knows where they are."""
+    interleaves: bool = False
+    """Whether weights lie in the order of a thread's registers (see `SlicedLayout`)."""
 
     @property
     def copies(self) -> int:
@@ -63,7 +73,13 @@ class Fragments(Engine):
 
     @property
     def weight_layout(self) -> SlicedLayout | None:
-        return SlicedLayout(depth=self.depth, limbs=self.limbs)
+        plain, share = SlicedLayout(depth=self.depth, limbs=self.limbs), self.shares[0]
+        if not self.interleaves:
+            return plain
+        return replace(plain, interleaved=len(share.vectors), apart=share.rows_apart)
+
+    def with_plain_weights(self) -> Self:
+        return replace(self, interleaves=False)
 
     def slicing(self, tile: Tile, steps: Size) -> Slicing:
         return Slicing(steps * tile.warps[2], tile.fragments[2], self.depth)
@@ -76,7 +92,9 @@ class Fragments(Engine):
         waiting = [0] * (deep % 2 and down * across >= _LEAST_TO_WAIT)
         modest = min(_MODEST_VECTORS * tile.threads, limit)
         fewest = next((n for n in passes if tile.having(0, n).shared_vectors <= modest), down)
-        options = (tile.having(buffers, fewest) for buffers in prefetching + waiting)
+        options = [tile.having(buffers, fewest) for buffers in prefetching + waiting]
+        skews = (skew for skew in _SKEWS if waiting and skew <= max(tile.warps[:2]))
+        options += [replace(options[-1], skew=skew) for skew in skews]
         return [option for option in options if option.shared_vectors <= limit]
 
 
@@ -144,6 +162,7 @@ def _engine(unit: MatrixUnit, subgroup: int, half: bool) -> Fragments:
         shares=(share(a), share(b)),
         places=(*lane_bits, *fragment_bits, *vector_bits),
         sums_lie_as_a=sums == [a],
+        interleaves=share(a).rows_apart > 0,
     )
 
 

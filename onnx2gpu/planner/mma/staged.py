@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from onnx2gpu.graph.contraction import MatMul, Packed
 from onnx2gpu.graph.sizes import Size, hint
+from onnx2gpu.graph.tensor import Constant
 from onnx2gpu.planner.mma import fragments
 from onnx2gpu.planner.mma.engine import Engine, Slicing, Tile, TileShapes
 from onnx2gpu.planner.storage import SlicedLayout
@@ -79,5 +80,7 @@ def _has_tiles(engine: Staged, capabilities: Capabilities) -> bool:
 def is_large(product: MatMul, cores: int) -> bool:
     rows, columns, depth = map(hint, (*product.shape[-2:], product.inputs[0].shape[-1]))
     if min(rows, columns) < MIN_SIDE or not all(isinstance(x, Packed) for x in product.inputs):
+        return False
+    if any(isinstance(x.inputs[0], Constant) for x in product.inputs):
         return False
     return hint(product.size) // MIN_SIDE**2 * (depth // MIN_DEPTH) >= MIN_GROUPS_PER_CORE * cores
