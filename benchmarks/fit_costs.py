@@ -31,6 +31,7 @@ from onnx2gpu.planner.costs import decode as decode_costs
 from onnx2gpu.planner.costs import fma_attention as fma_attention_costs
 from onnx2gpu.planner.costs import matmul as tile_costs
 from onnx2gpu.planner.costs import matvec as matvec_costs
+from onnx2gpu.planner.costs import occupancy
 from onnx2gpu.planner.costs import patch as patch_costs
 from onnx2gpu.planner.costs import reduce as reduce_costs
 from onnx2gpu.planner.costs import window as window_costs
@@ -74,8 +75,7 @@ def sample(folder: Path, specs: Sequence[str], engines: Sequence[str], rounds: i
 def _sample(folder: Path, rounds: int, job: tuple[str, str]) -> list[tuple[Any, Any, float]]:
     """Stands in for the tuner of a session. Processes build side by side, and time in turn."""
     (spec, engine), device, samples = job, open_device(), []
-    convolution_costs.CANDIDATES = 10 * TYPICAL_RANK
-    tile_costs.CANDIDATES, patch_costs.WORTHWHILE = 10 * TYPICAL_RANK, 1.5
+    occupancy.CANDIDATES, patch_costs.WORTHWHILE = 10 * TYPICAL_RANK, 1.5
 
     def draw(candidates: Sequence[Any]) -> str:
         rank = random.expovariate(1 / min(TYPICAL_RANK, len(candidates) / 2))

@@ -4,13 +4,14 @@ A function handles a vector of lanes. What is the same in every lane, and what c
 one vector, comes first; the rest is scalar code in a loop over the lanes, which drivers unroll.
 """
 
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
 from onnx2gpu.codegen.ranges import watch_for
 from onnx2gpu.codegen.source import Source
-from onnx2gpu.graph.dtypes import FLOAT16, INT32, UINT8, DType, is_code
+from onnx2gpu.graph.dtypes import FLOAT16, INT32, UINT8, DType, is_code, is_float
 from onnx2gpu.graph.sizes import (
     Atom,
     Call,
@@ -34,6 +35,7 @@ from onnx2gpu.planner.values import (
     Value,
     chunk_index,
     is_zero,
+    loads,
 )
 from onnx2gpu_runtime.plan import Role
 
@@ -43,6 +45,11 @@ _ZEROS = "uvec4(0)"
 def _is_filling(value: Value) -> bool:
     """Zero, or one code for all lanes, such as the zero point that pads a convolution."""
     return is_zero(value) or (is_code(value.dtype) and not value.varies)
+
+
+def _is_placed_by_data(value: Value) -> bool:
+    own = any(v.source for position in value.positions for v in variables_of(position))
+    return own or any(map(_is_placed_by_data, value.operands))
 
 
 class Function:
@@ -110,28 +117,7 @@ class Function:
     def returns_bits(self, value: Value, then: str = "") -> None:
         """Finish it as a loader that unpacks nothing."""
         early = self._early or self
-
-        def chosen(mask: Mask, text: str, otherwise: str) -> str:
-            return f"({early._mask(mask)} ? {text} : {otherwise})"
-
-        def bits(value: Value, mask: Mask, otherwise: str) -> str:
-            """Choices become loads into the same registers, of which at most one happens."""
-            if is_zero(value):
-                return otherwise
-            if _is_filling(value):
-                code = f"to_bits_{value.dtype}({early._value(value)})"
-                return chosen(mask, f"uvec4({code} * 0x01010101u)", otherwise)
-            if isinstance(value, Select):
-                if len(value.mask) == 1 or is_zero(value.outside):
-                    others = bits(value.outside, (*mask, -1 - value.mask[0]), otherwise)
-                else:
-                    others = chosen(mask + value.mask, _ZEROS, bits(value.outside, mask, otherwise))
-                return bits(value.inside, mask + value.mask, others)
-            assert isinstance(value, Load)
-            (fetch,) = early._fetches(replace(value, mask=value.mask + mask), otherwise)
-            return fetch
-
-        words = self._hold(early, "uvec4", bits(value, (), _ZEROS), False)
+        words = self._hold(early, "uvec4", early._bits(value, 0), False)
         self._finish("uvec4", f"return {words}{then};")
 
     def returns_nibbles(self, word: Value, zero: Value, scale: Value) -> None:
@@ -226,6 +212,11 @@ class Function:
                 if value.function.startswith("expect_"):
                     self.source.enable_reports()
                 text = self.source.call(value.function, value.dtype, operand, arguments)
+            case Select() if self._is_choice_of_vectors(value):
+                early, storage = self._early or self, next(loads(value)).storage
+                chunks = range(self.lanes // storage.chunk(self.lanes))
+                fetches = [early._bits(value, chunk) for chunk in chunks]
+                text = self._lane_of(early, fetches, storage.dtype)
             case Select():
                 inside, outside = map(self._value, value.operands)
                 text = f"{self._mask(value.mask)} ? {inside} : {outside}"
@@ -237,8 +228,7 @@ class Function:
 
     def _load(self, load: Load) -> str:
         stored = load.storage.dtype
-        from_data = any(v.source for p in load.positions for v in variables_of(p))
-        fetcher = self if from_data else self._early or self
+        fetcher = self if _is_placed_by_data(load) else self._early or self
         fetches = fetcher._fetches(load)
         type_name = self.source.type(load.dtype)
         if self._chunk_index(load.storage, load.address) is None:
@@ -246,17 +236,47 @@ class Function:
             bits = self._hold(fetcher, word_type, fetches[0], load.varies)
             return self._define(type_name, f"from_bits_{stored.name}({bits})", load.varies)
 
-        array = f"uvec4[{len(fetches)}]"
-        chunks = self._hold(fetcher, array, f"{array}({', '.join(fetches)})", False)
-        chunk = self.lanes // len(fetches)
-        if stored == FLOAT16:
-            text = f"half_at({chunks}[0], lane)"
-        else:
-            bits = f"bits_at({chunks}[lane / {chunk}], lane % {chunk}, {8 * stored.itemsize})"
-            text = f"from_bits_{stored.name}({bits})"
+        text = self._lane_of(fetcher, fetches, stored)
         if by_lane := tuple(filter(varies, load.mask)):
             text = f"{self._mask(by_lane)} ? {text} : {type_name}(0)"
         return self._define(type_name, text, True)
+
+    def _lane_of(self, fetcher: "Function", fetches: list[str], stored: DType) -> str:
+        array = f"uvec4[{len(fetches)}]"
+        chunks = self._hold(fetcher, array, f"{array}({', '.join(fetches)})", False)
+        if stored == FLOAT16:
+            return f"half_at({chunks}[0], lane)"
+        chunk = self.lanes // len(fetches)
+        bits = f"bits_at({chunks}[lane / {chunk}], lane % {chunk}, {8 * stored.itemsize})"
+        return f"from_bits_{stored.name}({bits})"
+
+    def _is_choice_of_vectors(self, value: Select) -> bool:
+        """As of a concatenation, whose parts can then share their registers."""
+        read = list(itertools.islice(loads(value), 2))
+        if len(read) < 2 or not is_float(value.dtype):
+            return False
+        return self.moves_bits(value, read[0].storage.dtype) and not _is_placed_by_data(value)
+
+    def _bits(self, value: Value, chunk: int, mask: Mask = (), otherwise: str = _ZEROS) -> str:
+        """Choices become loads into the same registers, of which at most one happens."""
+
+        def chosen(mask: Mask, text: str, otherwise: str) -> str:
+            return f"({self._mask(mask)} ? {text} : {otherwise})"
+
+        if is_zero(value):
+            return otherwise
+        if _is_filling(value):
+            code = f"to_bits_{value.dtype}({self._value(value)})"
+            return chosen(mask, f"uvec4({code} * 0x01010101u)", otherwise)
+        if isinstance(value, Select):
+            if len(value.mask) == 1 or is_zero(value.outside):
+                others = self._bits(value.outside, chunk, (*mask, -1 - value.mask[0]), otherwise)
+            else:
+                outside = self._bits(value.outside, chunk, mask, otherwise)
+                others = chosen(mask + value.mask, _ZEROS, outside)
+            return self._bits(value.inside, chunk, mask + value.mask, others)
+        assert isinstance(value, Load)
+        return self._fetches(replace(value, mask=value.mask + mask), otherwise)[chunk]
 
     def _fetches(self, load: Load, otherwise: str = _ZEROS) -> list[str]:
         """The instructions of a load: one for a scalar, and one for each chunk of a vector."""

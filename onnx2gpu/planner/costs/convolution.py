@@ -10,15 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2gpu.graph.sizes import ceil_div
-from onnx2gpu.planner.costs.matmul import CANDIDATES
-from onnx2gpu.planner.costs.occupancy import SCHEDULERS, occupancy, overlapped
+from onnx2gpu.planner.costs.occupancy import SCHEDULERS, cheapest, joining, occupancy, overlapped
 from onnx2gpu.planner.mma.halo import Halo, HaloTile
 from onnx2gpu.planner.storage import VECTOR_BYTES
 from onnx2gpu.targets import ConvolutionRates, Target
 from onnx2gpu_runtime.plan import Array
 
-_FRAGMENTS = (2, 2), (3, 2), (4, 2), (6, 2), (8, 2), (2, 4), (3, 4), (4, 4), (2, 1), (4, 1)
-_SHAPES = _FRAGMENTS, (1, 2, 4), (1, 2, 4), (1, 2, 4)
+_FRAGMENTS = (2, 2), (3, 2), (4, 2), (6, 2), (8, 2), (2, 4), (3, 4), (4, 4), (2, 1), (3, 1), (4, 1)
+_SHAPES = _FRAGMENTS, (1, 2, 3, 4, 6, 8), (1, 2, 4), (1, 2, 4)
 _SOFTWARE_SHAPES = [(2, 1)], (2, 4), (1, 2), (1, 2)
 _WARPS = range(2, 17)
 _WIDTHS = 8, 16, 24, 32
@@ -106,9 +105,7 @@ def candidates(problem: Problem, target: Target) -> list[HaloTile]:
     if not options:
         return []
     cost = cycles(problem, tabulate(options), splits, target, target.convolution)
-    order = np.argsort(cost, axis=None, kind="stable")[:CANDIDATES]
-    best = (divmod(index, len(options)) for index in order if np.isfinite(cost.flat[index]))
-    return [replace(options[tile], splits=_SPLITS[split]) for split, tile in best]
+    return cheapest(options, _SPLITS, cost)
 
 
 def tabulate(options: list[HaloTile]) -> Array:
@@ -160,6 +157,6 @@ def cycles(
     own_results = np.ceil(results / engine.lanes / threads)
     latency = steps * own_step + passes * rates.band + own_results * rates.result + rates.wave
     busy = overlapped(rates.overlap, throughput, waves * latency)
-    joining = (splits > 1) * (rates.split + results * (splits + load) * rates.partial)
     code = phases * down * across * engine.limbs * rates.code
-    return np.where(all_steps >= splits, rates.launch + code + busy * spilling + joining, np.inf)
+    total = rates.launch + code + busy * spilling + joining(splits, results, load, rates)
+    return np.where(all_steps >= splits, total, np.inf)

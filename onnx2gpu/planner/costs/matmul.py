@@ -4,18 +4,16 @@ The model counts what a multiprocessor must load, stage and multiply, and the la
 cannot hide.
 """
 
-from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from onnx2gpu.planner.costs.occupancy import occupancy, overlapped
+from onnx2gpu.planner.costs.occupancy import cheapest, joining, occupancy, overlapped
 from onnx2gpu.planner.mma.engine import Engine, Tile
 from onnx2gpu.targets import MatmulRates, Target
 from onnx2gpu_runtime.plan import Array
 
-CANDIDATES = 48
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
 
 
@@ -52,9 +50,7 @@ def candidates(problem: Problem, likely_rows: tuple[int, ...], target: Target) -
     splits = np.array(SPLITS if problem.can_split else [1])[:, None]
     variants = (problem._replace(rows=rows) for rows in likely_rows)
     cost = np.log([cycles(variant, table, splits, target, rates) for variant in variants]).sum(0)
-    order = np.argsort(cost, axis=None, kind="stable")[:CANDIDATES]
-    best = (divmod(index, len(options)) for index in order if np.isfinite(cost.flat[index]))
-    return [replace(options[tile], splits=SPLITS[split]) for split, tile in best]
+    return cheapest(options, SPLITS, cost)
 
 
 def tabulate(options: list[Tile]) -> Array:
@@ -161,6 +157,6 @@ def cycles(
         + own_results * rates.result * problem.epilogue
     )
     busy = overlapped(rates.overlap, load * (steps * step + finish), waves * (latency + rates.wave))
-    joining = (splits > 1) * (rates.split + results * (splits + load) * rates.partial)
     code = deep * (down + across) * (1 + ahead * (steps > 1)) * rates.code
-    return np.where(all_steps >= splits, rates.launch + code + busy * spilling + joining, np.inf)
+    total = rates.launch + code + busy * spilling + joining(splits, results, load, rates)
+    return np.where(all_steps >= splits, total, np.inf)

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx2gpu.graph.sizes import ceil_div
 from onnx2gpu.planner.costs import matmul as matmul_costs
+from onnx2gpu.planner.costs import occupancy
 from onnx2gpu.planner.costs import window as window_costs
 from onnx2gpu.planner.costs.window import Blocking
 from onnx2gpu.planner.mma.engine import Engine, Tile
@@ -69,7 +70,7 @@ def _ranked(problem: Problem, target: Target) -> tuple[list[PatchTile], float]:
     options, table = _table(problem.product.engine, target)
     numbers, shapes = _shapes(problem, table, target)
     cost = cycles(problem, table[:, numbers], shapes, target, target.patch)
-    best = np.argsort(cost, kind="stable")[: matmul_costs.CANDIDATES]
+    best = np.argsort(cost, kind="stable")[: occupancy.CANDIDATES]
     pairs = zip(numbers[best], shapes.T[best].tolist(), strict=True)
     ranked = [PatchTile(options[i], (down, across), height) for i, (down, across, height) in pairs]
     return ranked, cost.min(initial=math.inf)

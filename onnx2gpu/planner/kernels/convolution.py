@@ -79,9 +79,10 @@ def rank(spec: KernelSpec) -> Ranked:
     value = spec.evaluator().value(x, probe(x.shape, 1, spec.engine.lanes)[0])
     sizes = [load.storage.dtype.itemsize for load in loads(value)]
     converts = max(sizes, default=0) > 2 or not _is_copy(value)
+    held = max(sizes, default=0) if _is_copy(value) else sum(sizes)
     problem = _problem(node, spec.engine)._replace(
         itemsize=max(sizes, default=0),
-        words=spec.engine.lanes * (sum(sizes) if converts else 2) // 4,
+        words=spec.engine.lanes * held // 4,
         converts=converts,
         can_split=spec.can_split,
     )

@@ -53,7 +53,7 @@ class Fragments(Engine):
     name = "fragments"
     stages_operands = False
     shapes = TileShapes(
-        (_FRAGMENTS, (1, 2, 3, 4), (1, 2, 4, 8), (1, 2, 4), (1, 2, 3, 4, 6, 8, 16)), 64, 512
+        (_FRAGMENTS, (1, 2, 3, 4), (1, 2, 3, 4, 6, 8), (1, 2, 4), (1, 2, 3, 4, 6, 8, 16)), 64, 512
     )
     software_shapes = TileShapes(([(1, 1)], (1,), (1, 2, 4), (1, 2, 4), (1, 2)), 1, 128)
 
