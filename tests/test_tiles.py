@@ -7,13 +7,15 @@ import pytest
 
 from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.devices.device import open_device
-from tests.oracle import case, check, configurations, const, node, normal, table
+from tests.oracle import CONFIGURATIONS, case, check, configurations, const, node, normal, table
 from tests.planning import LARGE, compiled, kernels_of, model_of, pick_tiles
 from tests.test_matvec import dense, quantized
 
 WANTED = {
     "waits": lambda tile: tile.buffers < 1 and tile.fragments == (2, 2, 3),
     "waits-in-layers": lambda tile: tile.buffers < 1 and tile.warps[2] == 2 and tile.passes > 1,
+    "skews-by-two": lambda tile: tile.skew == 2 and tile.warps == (3, 2, 1),
+    "skews-by-four": lambda tile: tile.skew == 4 and tile.warps == (4, 2, 2),
     "prefetches": lambda tile: tile.buffers > 0 and tile.fragments[2] == 2,
 }
 
@@ -56,17 +58,17 @@ def test_products_of_halves(row, precision):
 @pytest.mark.slow
 def test_a_staged_tile_of_a_gpu_with_split_sums(monkeypatch):
     device = open_device()
-    monkeypatch.setattr(device, "capabilities", replace(device.capabilities, software=False))
-    monkeypatch.setattr("onnx2gpu.planner.mma.staged.is_large", lambda *_: True)
+    capabilities = CONFIGURATIONS["no-layouts"].applied_to(device.capabilities)
+    monkeypatch.setattr(device, "capabilities", replace(capabilities, software=False))
     pick_tiles(monkeypatch, lambda _, tiles: next((t for t in tiles if t.splits == 2), tiles[0]))
     check(in_halves(70, 256, 70), precision="fp16")
 
 
-@pytest.mark.parametrize(("rows", "engine"), [(64, "fragments"), (2048, "staged")])
-def test_codes_go_straight_into_the_product(rows, engine):
+@pytest.mark.parametrize("rows", [64, 2048])
+def test_codes_go_straight_into_the_product(rows):
     x = normal(rows, 2048, dtype=np.float16)
     kernels = kernels_of(quantized(x, 2048, 2048))
-    assert [(kernel.family, kernel.engine.name) for kernel in kernels] == [("matmul", engine)]
+    assert [(kernel.family, kernel.engine.name) for kernel in kernels] == [("matmul", "fragments")]
 
 
 def test_fewer_registers_give_smaller_tiles():

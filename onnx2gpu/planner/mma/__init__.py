@@ -9,8 +9,8 @@ from onnx2gpu_runtime.capabilities import Capabilities
 
 OFFERS: list[Callable[[MatMul, bool, Capabilities], Engine | None]] = [
     integers.offer,
-    staged.offer,
     fragments.offer,
+    staged.offer,
     fma.offer,
 ]
 """The fastest first. Each gives its engine for a product, or None if it has none that suits."""

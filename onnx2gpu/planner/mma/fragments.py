@@ -20,7 +20,7 @@ MIN_PRODUCTS_IN_LIMBS = 1 << 24
 """Smaller float32 products take no longer on FMAs, which are more exact."""
 TYPICAL_OPEN_SIZE = 4096
 
-_FRAGMENTS = list(itertools.product((1, 2, 3, 4), (1, 2, 4)))
+_FRAGMENTS = [*itertools.product((1, 2, 3, 4), (1, 2, 4)), (6, 2), (8, 2)]
 _MOST_HELD_FRAGMENTS = 21
 """Of both operands in a step. More would not fit in registers."""
 _LEAST_TO_WAIT, _MOST_TO_PREFETCH = 4, 12
