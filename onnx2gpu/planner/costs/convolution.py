@@ -17,7 +17,7 @@ from onnx2gpu.targets import ConvolutionRates, Target
 from onnx2gpu_runtime.plan import Array
 
 _FRAGMENTS = (2, 2), (3, 2), (4, 2), (6, 2), (8, 2), (2, 4), (3, 4), (4, 4), (2, 1), (3, 1), (4, 1)
-_SHAPES = _FRAGMENTS, (1, 2, 3, 4, 6, 8), (1, 2, 4), (1, 2, 4)
+_SHAPES = _FRAGMENTS, (1, 2, 4, 6, 8), (1, 2, 4), (1, 2, 4)
 _SOFTWARE_SHAPES = [(2, 1)], (2, 4), (1, 2), (1, 2)
 _WARPS = range(2, 17)
 _WIDTHS = 8, 16, 24, 32

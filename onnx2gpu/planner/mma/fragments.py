@@ -26,7 +26,8 @@ _MOST_HELD_FRAGMENTS = 21
 _LEAST_TO_WAIT, _MOST_TO_PREFETCH = 4, 12
 """Fragments of results. With fewer, a warp has too little work to hide its loads behind, and with
 more, too few registers to hold them in."""
-_SKEWS = 2, 4
+_SKEWS = {1: (2, 4), 2: (2,)}
+"""By the number of limbs."""
 _MODEST_VECTORS = 5
 """Of shared memory for each thread. More would crowd out the cache."""
 
@@ -93,7 +94,7 @@ class Fragments(Engine):
         modest = min(_MODEST_VECTORS * tile.threads, limit)
         fewest = next((n for n in passes if tile.having(0, n).shared_vectors <= modest), down)
         options = [tile.having(buffers, fewest) for buffers in prefetching + waiting]
-        skews = (skew for skew in _SKEWS if waiting and skew <= max(tile.warps[:2]))
+        skews = (skew for skew in _SKEWS[self.limbs] if waiting and skew <= max(tile.warps[:2]))
         options += [replace(options[-1], skew=skew) for skew in skews]
         return [option for option in options if option.shared_vectors <= limit]
 
