@@ -199,3 +199,9 @@ def test_a_cast_to_half_rounds_to_the_nearest_even(precision):
         x = x[~(np.abs(x) < np.finfo(np.float16).smallest_normal)]
     rounded = formula(lambda x: x.astype(np.float16))
     check(node("Cast", x, to=TensorProto.FLOAT16), oracle=rounded, tolerance=(0, 0))
+
+
+def test_erf_plus_one_is_as_exact_as_a_float_near_one():
+    x = np.array([*np.linspace(-6, 6, 999), 1e-20, 1e20, -1e20, np.inf, -np.inf, np.nan], "f4")
+    want = [math.erfc(-value) for value in x.tolist()]
+    np.testing.assert_allclose(run(node("Add", node("Erf", x), 1.0)), want, rtol=0, atol=3e-7)

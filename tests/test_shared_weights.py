@@ -50,3 +50,10 @@ def test_quantised_codes_serve_the_embedding_and_the_head():
     logits = node("com.microsoft.MatMulNBits", x, codes, scales, K=64, N=64, block_size=32)
     session = check(logits, tolerance=(1e-4, 1e-3))
     assert segments(session).compiler.weights.nbytes == 64 * (32 + 2 * 4)
+
+
+def test_a_lookup_finds_its_rows_where_they_are_interleaved_for_a_product():
+    table = const(normal(1030, 64, dtype=np.float16))
+    x = node("Gather", table, np.arange(1029, 0, -21))
+    session = check(x, node("MatMul", x, node("Transpose", table)), tolerance=(4e-3, 2e-2))
+    assert segments(session).compiler.weights.nbytes <= 1040 * 64 * 2

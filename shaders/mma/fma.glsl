@@ -51,7 +51,6 @@ int row_{{ name }}(ivec2 corner, ivec2 slot) {
 }
 
 {% endfor %}
-{% include "mma/staging.glsl" %}
 void add_products(inout T sum, uvec4 a, uvec4 b) {
     [[unroll]] for (int k = 0; k < 4; k++) {
         sum += from_bits_{{ type }}32(a[k]) * from_bits_{{ type }}32(b[k]);
@@ -78,29 +77,13 @@ void multiply(ivec3 warp, int a_start, int b_start) {
     }
 }
 
-void multiply_steps(int item, ivec2 corner, ivec3 warp, int first, int end) {
+void clear_sums() {
     [[unroll]] for (int i = 0; i < FRAGMENTS.x; i++) {
         [[unroll]] for (int j = 0; j < FRAGMENTS.y; j++) sums[i][j] = T[4](T(0), T(0), T(0), T(0));
     }
-    fetch_a(item, corner, first);
-    fetch_b(item, corner, first);
-    [[dont_unroll]] for (int step = first; step < end; step++) {
-        int a_start = remainder(step - first, BUFFERS) * (TILE.x + TILE.y) * OPERAND_STRIDE;
-        int b_start = a_start + TILE.x * OPERAND_STRIDE;
-        stage_a(item, corner, step, a_start);
-        stage_b(item, corner, step, b_start);
-{% if refetches %}
-        // At the end the last slice is fetched again: a branch would keep drivers from moving
-        // the address arithmetic out of the loop.
-        fetch_a(item, corner, min(step + 1, end - 1));
-        fetch_b(item, corner, min(step + 1, end - 1));
-{% endif %}
-        barrier();
-        multiply(warp, a_start, b_start);
-        if (BUFFERS == 1) barrier();
-    }
-    if (BUFFERS > 1) barrier();
 }
+
+{% include "mma/staging.glsl" %}
 
 void stage_sums(ivec3 warp, int pass) {
     const int PER_PASS = FRAGMENTS.x / PASSES;

@@ -51,7 +51,6 @@ int row_{{ name }}(ivec2 corner, ivec2 slot) {
 }
 
 {% endfor %}
-{% include "mma/staging.glsl" %}
 void multiply(ivec3 warp, int a_start, int b_start) {
     const int MATRIX_VECTORS = MATRIX_DEPTH * PARTS / OPERAND_LANES;
     const int VECTORS = STEP_VECTORS * PARTS / WARPS.z;
@@ -74,22 +73,4 @@ void multiply(ivec3 warp, int a_start, int b_start) {
     }
 }
 
-void multiply_steps(int item, ivec2 corner, ivec3 warp, int first, int end) {
-    clear_sums();
-    fetch_a(item, corner, first);
-    fetch_b(item, corner, first);
-    [[dont_unroll]] for (int step = first; step < end; step++) {
-        int a_start = remainder(step - first, BUFFERS) * (TILE.x + TILE.y) * OPERAND_STRIDE;
-        int b_start = a_start + TILE.x * OPERAND_STRIDE;
-        stage_a(item, corner, step, a_start);
-        stage_b(item, corner, step, b_start);
-        barrier();
-{% if refetches %}
-        fetch_a(item, corner, min(step + 1, end - 1));
-        fetch_b(item, corner, min(step + 1, end - 1));
-{% endif %}
-        multiply(warp, a_start, b_start);
-        if (BUFFERS == 1) barrier();
-    }
-    if (BUFFERS > 1) barrier();
-}
+{% include "mma/staging.glsl" %}

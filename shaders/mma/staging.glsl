@@ -1,5 +1,5 @@
 // Moves a step of both operands to shared memory: `fetch` asks for it, and `stage` later stores it.
-// The engine says which row and vector each thread moves.
+// The engine says which row and vector each thread moves, and multiplies what is there.
 
 {% for name in operands %}
 Words_load_{{ name }} fetched_{{ name }}[LOADS_{{ name }}];
@@ -28,3 +28,27 @@ void stage_{{ name }}(int item, ivec2 corner, int step, int start) {
 }
 
 {% endfor %}
+const bool FETCHES_BEFORE_BARRIER = {{ (not engine.matrix_type) | lower }};
+
+void multiply_steps(int item, ivec2 corner, ivec3 warp, int first, int end) {
+    clear_sums();
+    fetch_a(item, corner, first);
+    fetch_b(item, corner, first);
+    [[dont_unroll]] for (int step = first; step < end; step++) {
+        int a_start = remainder(step - first, BUFFERS) * (TILE.x + TILE.y) * OPERAND_STRIDE;
+        int b_start = a_start + TILE.x * OPERAND_STRIDE;
+        stage_a(item, corner, step, a_start);
+        stage_b(item, corner, step, b_start);
+        if (!FETCHES_BEFORE_BARRIER) barrier();
+{% if refetches %}
+        // At the end the last slice is fetched again: a branch would keep drivers from moving
+        // the address arithmetic out of the loop.
+        fetch_a(item, corner, min(step + 1, end - 1));
+        fetch_b(item, corner, min(step + 1, end - 1));
+{% endif %}
+        if (FETCHES_BEFORE_BARRIER) barrier();
+        multiply(warp, a_start, b_start);
+        if (BUFFERS == 1) barrier();
+    }
+    if (BUFFERS > 1) barrier();
+}
