@@ -13,6 +13,9 @@ const int LINE_STEP = {{ size(line_step) }};
 const int QUADS_ACROSS = TILE.y / 4;
 const int SLOTS = REGION.x * REGION.y * QUADS_ACROSS;
 const int ROUNDS = (SLOTS + THREADS - 1) / THREADS;
+#define EACH_ROUND \
+    [[{{ unroll_on_gpu }}]] for (int round = 0; round < ROUNDS; round++) \
+        if (round * THREADS + THREAD < SLOTS)
 
 T[4] from_words(uvec4 words) {
     vec4 values = uintBitsToFloat(words);
@@ -61,9 +64,13 @@ T[4] load_weight(int quad, int plane, int line, int tap) {
 
 {% endif %}
 {% include "sliding.glsl" %}
+{% if projection %}
+{% include "projection.glsl" %}
+{% endif %}
+{% set ending = "finish_window" if projection else "store" %}
 
 Words_activate activation_words[RESULTS];
-Words_store store_words[ROUNDS][PIXELS.y];
+Words_{{ ending }} ending_words[ROUNDS][PIXELS.y];
 
 // The block and the quad of channels that a thread slides over.
 ivec2 window_slot(int round) {
@@ -79,7 +86,7 @@ void prefetch_epilogues(int item, ivec2 corner) {
     [[unroll]] for (int round = 0; round < ROUNDS; round++) {
         ivec2 slot = window_slot(round) + ivec2(0, quotient(corner.y, 4));
         [[unroll]] for (int y = 0; y < PIXELS.y; y++) {
-            store_words[round][y] = prefetch_store(item, slot.x, slot.y, y, 0);
+            ending_words[round][y] = prefetch_{{ ending }}(item, slot.x, slot.y, y, 0);
         }
     }
 }
@@ -112,18 +119,40 @@ void run() {
 {% if weighted %}
     stage_weights(first_quad);
 {% endif %}
+{% if projection %}
+    prefetch_projection(item);
+{% endif %}
     barrier();
     [[{{ unroll_on_gpu }}]] for (int i = 0; i < RESULTS; i++) {
         activate_in_place(item, corner, i);
     }
     barrier();
 
-    [[{{ unroll_on_gpu }}]] for (int round = 0; round < ROUNDS; round++) {
-        if (round * THREADS + THREAD >= SLOTS) break;
+{% if projection %}
+    uvec4 finished[ROUNDS][PIXELS.y];
+{% endif %}
+    EACH_ROUND {
         ivec2 slot = window_slot(round);
         slide(slot.x, slot.y, 0, 1);
         [[unroll]] for (int y = 0; y < PIXELS.y; y++) {
-            store(item, slot.x, first_quad + slot.y, y, 0, totals[y][0], store_words[round][y]);
+{% if projection %}
+            T v[4] = finish_window(item, slot.x, slot.y, y, 0, totals[y][0], ending_words[round][y]);
+            finished[round][y] = to_words(v[0], v[1], v[2], v[3]);
+{% else %}
+            store(item, slot.x, first_quad + slot.y, y, 0, totals[y][0], ending_words[round][y]);
+{% endif %}
         }
     }
+{% if projection %}
+
+    barrier();
+    EACH_ROUND {
+        ivec2 slot = window_slot(round);
+        [[unroll]] for (int y = 0; y < PIXELS.y; y++) {
+            staged[(slot.x * PIXELS.y + y) * RESULT_STRIDE + slot.y] = finished[round][y];
+        }
+    }
+    barrier();
+    project(item);
+{% endif %}
 }

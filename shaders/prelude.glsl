@@ -99,7 +99,17 @@ int live_{{ name }};
 {% include "status.glsl" %}
 {% endif %}
 
+{% if partial_sums | default %}
+// For each of a thread's channels, the sum of what it has stored.
+float own_sums[] = float[]({{ (["0.0"] * summed_lanes) | join(", ") }});
+
+{% endif %}
 {{ body }}
+{% set levels = prologue | default or partial_sums | default %}
+{% if levels %}
+{% include "small_sums.glsl" %}
+
+{% endif %}
 void main() {
 {% for name in live %}
     live_{{ name }} = sizes[{{ name }}];
@@ -107,7 +117,19 @@ void main() {
 {% if groups %}
     if (GROUP >= {{ groups }}) return;
 {% endif %}
+{% if levels %}
+    prefetch_small_sums();
+{% endif %}
+{% if prologue | default %}
+    add_small_sums();
+    barrier();
+{% endif %}
     run();
+{% if partial_sums | default %}
+    share_own_sums();
+    barrier();
+    add_small_sums();
+{% endif %}
 {% if reach %}
     report_reach();
 {% endif %}

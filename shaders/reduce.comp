@@ -24,9 +24,6 @@ const int NEIGHBOURS = clamp(SUBGROUP / WORKER_STRIDE, 1, WORKERS);
 {% if of_moments %}
 {% include "moments.glsl" %}
 {% endif %}
-{% if prologue %}
-{% include "prologue.glsl" %}
-{% endif %}
 {% for stage in stages %}
 {% set n = loop.index0 %}
 {% set T = stage.type %}
@@ -113,9 +110,6 @@ bool join_splits(int row_group, int split, int local_row, int worker) {
 
 {% endif %}
 void run() {
-{% for level in prologue %}
-    prologue{{ loop.index0 }}();
-{% endfor %}
     int worker = remainder(quotient(THREAD, WORKER_STRIDE), WORKERS);
     int local_row = remainder(quotient(THREAD, ROW_STRIDE), GROUP_ROWS);
     int row_group = quotient(GROUP, SPLITS);

@@ -24,7 +24,7 @@ const bool PREFETCHES = RESULTS <= {{ core.prefetched_results }};  // for all of
 #define STEPS {{ size(steps) }}
 #define T {{ type }}
 
-shared uvec4 staged[{{ tile.shared_vectors }}];
+shared uvec4 staged[{{ shared_vectors | default(tile.shared_vectors) }}];
 
 {{ functions }}
 {% include "mma/" ~ engine.name ~ ".glsl" %}

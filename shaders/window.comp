@@ -30,16 +30,34 @@ void exchange(int worker, int item) {
 }
 
 {% endif %}
-void run() {
-    int worker = quotient(THREAD, ITEMS);
-    int item = GROUP * ITEMS + remainder(THREAD, ITEMS);
-    // Spare threads repeat the last item, since every thread must reach the barrier.
-    int clamped = min(item, {{ size(count) }} - 1);
+// Finds a thread's block and vector, and returns whether they are its own. Spare threads repeat
+// others, since every thread must reach the barriers.
+bool find_item(int item, out int block, out int vector) {
+{% if regions %}
+    // A workgroup that sums its results has one run of vectors, of some blocks of one image.
+    const int RUN = {{ regions.channels }} / CHANNELS;
+    int runs = {{ size(regions.grid[2]) }}, regions = {{ size(regions.grid[1]) }};
+    int blocks = {{ size(image_blocks) }}, region = quotient(GROUP, runs);
+    ivec2 own = ivec2(
+        remainder(region, regions) * (ITEMS / RUN) + quotient(item, RUN),
+        remainder(GROUP, runs) * RUN + remainder(item, RUN));
+    ivec2 clamped = min(own, ivec2(blocks, {{ size(vectors) }}) - 1);
+    block = quotient(region, regions) * blocks + clamped.x;
+    vector = clamped.y;
+{% else %}
     // Neighbouring threads take a run of vectors, and then the same run of the next block.
+    int own = GROUP * ITEMS + item, clamped = min(own, {{ size(count) }} - 1);
     int run = {{ size(run) }};
-    int block = remainder(quotient(clamped, run), {{ size(blocks) }});
-    int vector = quotient(clamped, run * {{ size(blocks) }}) * run + remainder(clamped, run);
-    if (WORKERS == 1 && item != clamped) return;
+    block = remainder(quotient(clamped, run), {{ size(blocks) }});
+    vector = quotient(clamped, run * {{ size(blocks) }}) * run + remainder(clamped, run);
+{% endif %}
+    return own == clamped;
+}
+
+void run() {
+    int worker = quotient(THREAD, ITEMS), block, vector;
+    bool is_own = find_item(remainder(THREAD, ITEMS), block, vector);
+    if (WORKERS == 1 && !is_own) return;
 
     Words_store words[PIXELS.y][PIXELS.x];
     [[unroll]] for (int y = 0; y < PIXELS.y; y++) {
@@ -51,7 +69,7 @@ void run() {
     slide(block, vector, WORKERS > 1 ? worker : 0, WORKERS);
 {% if blocking.workers > 1 %}
     exchange(worker, remainder(THREAD, ITEMS));
-    if (item == clamped && worker < PIXELS.x) {
+    if (is_own && worker < PIXELS.x) {
         store(block, vector, 0, worker, totals[0][0], words[0][0]);
     }
 {% else %}

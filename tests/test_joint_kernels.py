@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto
 
 from onnx2gpu.planner.costs import patch as patch_costs
-from onnx2gpu.planner.rules import small_sums
+from onnx2gpu.planner.rules import projection, small_sums
 from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import Example, case, check, configurations, const, node, normal, table, uniform
 from tests.planning import pick_tiles
@@ -102,7 +102,10 @@ def test_the_patches_of_a_gpu(monkeypatch, precision, rank):
 
 @configurations("fp32", "fp16")
 @pytest.mark.parametrize("channels", [3, 9, 18, 35])
-def test_a_tile_wider_than_the_channels_leaves_the_next_pixel_alone(precision, channels):
+def test_a_tile_wider_than_the_channels_leaves_the_next_pixel_alone(
+    monkeypatch, precision, channels
+):
+    monkeypatch.setattr(projection, "WORTHWHILE", 0)
     x = depthwise(expanded(1, 8, 7, 7, channels=channels), channels)
     row = case(conv(x, channels, 8))
     assert families(row.check(precision=precision), row) == ["patch", "matmul"]

@@ -24,6 +24,7 @@ from onnx2gpu.planner.costs import patch as patch_costs
 from onnx2gpu.planner.fusion import epilogues, rereads
 from onnx2gpu.planner.kernels import convolution as halos
 from onnx2gpu.planner.mma import flash, fragments
+from onnx2gpu.planner.rules import gated_product, normalized_window, partial_sums, projection
 from onnx2gpu_runtime.devices.device import open_device
 from tests.plan_checker import check_every_plan
 from tests.planning import pick_tiles
@@ -60,6 +61,10 @@ THRESHOLDS = {
         (halos, name, 2) for name in ("MIN_PRODUCTS_PER_CORE", "MIN_PIXELS", "MIN_TAPS")
     ],
     "every patch": [(patch_costs, "WORTHWHILE", math.inf)],
+    "every joint kernel": [
+        (rule, "WORTHWHILE", math.inf)
+        for rule in (gated_product, normalized_window, partial_sums, projection)
+    ],
     "short blocks": [
         (module, *block)
         for module in (storage, convolution)
@@ -86,6 +91,7 @@ CHANCES = dict.fromkeys(LIMITS, 0.15) | {
     "as if long": 0.2,
     "every halo": 0.6,
     "every patch": 0.6,
+    "every joint kernel": 0.7,
     "short blocks": 0.4,
     "one plan for all sizes": 0.6,
     "any candidate": 0.6,

@@ -31,6 +31,8 @@ def write_epilogue(
     axis = vector_axis(target, function.lane)
     mask += survives
     value = evaluator.value(spec.result, target, mask + overhang)
+    if spec.sums:
+        function.adds_up(value, storage.dtype, mask + overhang)
     in_padding = (
         axis is not None
         and axis == storage.layout.axis % len(target)

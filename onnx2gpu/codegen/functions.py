@@ -47,9 +47,11 @@ def _is_filling(value: Value) -> bool:
     return is_zero(value) or (is_code(value.dtype) and not value.varies)
 
 
-def _is_placed_by_data(value: Value) -> bool:
+def _must_wait(value: Value) -> bool:
+    """Whether it cannot be prefetched: data says where it is, or the kernel has yet to write it."""
     own = any(v.source for position in value.positions for v in variables_of(position))
-    return own or any(map(_is_placed_by_data, value.operands))
+    own |= isinstance(value, Load) and value.storage.role is Role.SHARED
+    return own or any(map(_must_wait, value.operands))
 
 
 class Function:
@@ -156,6 +158,13 @@ class Function:
             after.append(f"store{self.lanes}_{access.name}({self._index(index)}, values, {whole});")
         self._finish("void", *after)
 
+    def adds_up(self, value: Value, stored: DType, mask: Mask) -> None:
+        """Add a value to the thread's `own_sums`, as a later kernel would load it."""
+        text, valid = self._value(value), self._mask(mask)
+        if stored == FLOAT16:
+            text = f"from_bits_float16(pack_halves({text}, 0.0))"
+        self._each_lane.append(f"own_sums[lane] += {valid} ? {text} : 0.0;")
+
     def _watch(self, value: Value, mask: Mask = ()) -> list[str]:
         """Check the range of a value that is rounded to half. Returns what follows the lanes."""
         if not (watch := watch_for(value)):
@@ -228,7 +237,7 @@ class Function:
 
     def _load(self, load: Load) -> str:
         stored = load.storage.dtype
-        fetcher = self if _is_placed_by_data(load) else self._early or self
+        fetcher = self if _must_wait(load) else self._early or self
         fetches = fetcher._fetches(load)
         type_name = self.source.type(load.dtype)
         if self._chunk_index(load.storage, load.address) is None:
@@ -255,7 +264,7 @@ class Function:
         read = list(itertools.islice(loads(value), 2))
         if len(read) < 2 or not is_float(value.dtype):
             return False
-        return self.moves_bits(value, read[0].storage.dtype) and not _is_placed_by_data(value)
+        return self.moves_bits(value, read[0].storage.dtype) and not _must_wait(value)
 
     def _bits(self, value: Value, chunk: int, mask: Mask = (), otherwise: str = _ZEROS) -> str:
         """Choices become loads into the same registers, of which at most one happens."""

@@ -54,6 +54,11 @@ def _templates() -> jinja2.Environment:
     )
 
 
+def whole_subgroup(size: int | None, threads: int) -> int | None:
+    """The size of subgroups, if a workgroup of so many threads fills them all."""
+    return size if size and threads % size == 0 else None
+
+
 class Code(NamedTuple):
     """A shader, and what its dispatch needs."""
 

@@ -14,6 +14,7 @@ from onnx2gpu.graph.rewrites.attention import fuse_attention
 from onnx2gpu.graph.rewrites.codes import compute_on_codes
 from onnx2gpu.graph.rewrites.masks import narrow_masks
 from onnx2gpu.graph.rewrites.moments import by_channel, gather_moments
+from onnx2gpu.graph.rewrites.pools import pool_small_images
 from onnx2gpu.graph.rewrites.rewriter import rewrite
 from onnx2gpu.graph.scattering import checked
 from onnx2gpu.graph.sizes import hint, product, same
@@ -39,7 +40,7 @@ def legalize(outputs: Sequence[Tensor], options: Options) -> list[Tensor]:
     chosen = compute_on_codes(outputs, partial(_has_integer_kernel, options))
     fused = narrow_masks(fuse_attention(chosen, partial(_has_attention_kernel, options)))
     gathered = gather_moments(fused, partial(_needs_moments, options.capabilities))
-    return rewrite(gathered, partial(_legal, options))
+    return rewrite(pool_small_images(gathered), partial(_legal, options))
 
 
 def _has_integer_kernel(options: Options, node: CodeProduct) -> bool:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, DType, is_short_float
-from onnx2gpu.graph.sizes import hint, same
+from onnx2gpu.graph.sizes import Shape, hint, same
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.planner.fusion.partition import INLINE
 from onnx2gpu.planner.mma.engine import Engine
@@ -74,6 +74,12 @@ class Kernel:
     @property
     def anchors(self) -> list[Tensor]:
         return anchors_of(self.body)
+
+    @property
+    def terms_shape(self) -> Shape:
+        """Of what its first reduction reads, which is less if it is given partial sums."""
+        terms = self.anchors[0].inputs[0]
+        return self.operands.get(terms, terms).shape
 
     @cached_property
     def nodes(self) -> tuple[str, ...]:
@@ -160,35 +166,42 @@ class KernelSpec(Kernel):
     choice: Choice | None = None
     reach: Storage | None = None
     """Where it also notes how far its results reach from zero (see `rules/reach.py`)."""
+    sums: "KernelSpec | None" = None
+    """Sums over its result, of which each workgroup stores a share (`rules/partial_sums.py`)."""
 
     @property
     def tile(self) -> Any:
         assert self.choice, "the tiling pass has not run"
         return self.choice.taken
 
+    @property
+    def merged(self) -> list["KernelSpec"]:
+        """The other kernels whose work it does."""
+        return [*self.producers, *filter(None, [self.sums])]
+
     @cached_property
     def nodes(self) -> tuple[str, ...]:
-        merged = {x for kernel in self.producers for x in kernel.body}
+        merged = {x for kernel in self.merged for x in kernel.body}
         return nodes_of(sorted({*merged, *self.body}, key=lambda x: x.serial))
 
     @cached_property
     def form(self) -> Hashable:
         storages = self.storages
-        aliases = tuple(map(storages.index, storages)) if self.producers else ()
-        producers = tuple(producer.form for producer in self.producers)
-        return super().form, self.storage.form, producers, aliases, self.siblings, bool(self.reach)
+        aliases = tuple(map(storages.index, storages)) if self.merged else ()
+        merged = tuple(kernel.form for kernel in self.merged)
+        return super().form, self.storage.form, merged, aliases, self.siblings, bool(self.reach)
 
     @property
     def bound_operands(self) -> list[tuple[Tensor, Storage]]:
         """What it reads from buffers, with what it reads for results that it keeps to itself."""
-        kernels = self, *(x for x in self.producers if x.role is Role.SHARED)
+        kernels = self, *(x for x in self.merged if x.role is Role.SHARED or x is self.sums)
         operands = (item for kernel in kernels for item in kernel.operands.items())
-        return [(x, storage) for x, storage in operands if storage.role is not Role.SHARED]
+        return [x for x in operands if x[1].role is not Role.SHARED and x[1] is not self.storage]
 
     @property
     def storages(self) -> list[Storage]:
         """All that it names, in an order that kernels of the same form share."""
-        inherited = (x for producer in self.producers for x in producer.storages)
+        inherited = (x for kernel in self.merged for x in kernel.storages)
         return [*self.operands.values(), self.storage, *inherited, *filter(None, [self.reach])]
 
 

@@ -11,12 +11,14 @@ from onnx2gpu.planner.storage import Storage
 def kernel_lines(specs: Sequence[KernelSpec], names: Mapping[Tensor, str]) -> Iterator[str]:
     for number, spec in enumerate(specs):
         yield f"kernel {number}: {spec.family}, for nodes {', '.join(map(repr, spec.nodes))}"
-        kernels = *spec.producers, spec
+        kernels = *spec.merged, spec
         for x, storage in dict(spec.bound_operands).items():
             yield f"  reads    {names[x]}: {_storage_text(storage)}"
         for x in sorted({x for kernel in kernels for x in kernel.body}, key=lambda x: x.serial):
             yield f"  computes {node_text(x, names)}"
         yield f"  writes   {names[spec.result]}: {_storage_text(spec.storage)}"
+        if sums := spec.sums:
+            yield f"  writes   shares of {names[sums.result]}: {_storage_text(sums.storage)}"
         if spec.reach:
             yield "  raises   the reach of its result"
         if spec.choice:

@@ -18,7 +18,7 @@ def choose_tiles(specs: Sequence[KernelSpec]) -> list[KernelSpec]:
         rank = FAMILIES[spec.family].rank
         return choose(rank(spec), spec.options) if rank else None
 
-    return [replace(spec, choice=choice(spec)) for spec in with_siblings(specs)]
+    return [replace(spec, choice=spec.choice or choice(spec)) for spec in with_siblings(specs)]
 
 
 def with_siblings(specs: Sequence[KernelSpec]) -> list[KernelSpec]:

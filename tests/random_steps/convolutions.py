@@ -64,23 +64,48 @@ def residual_block(g, x):
     return g.add("Add", branch(x), branch(x) if g.chance(0.5) else x)
 
 
-@step(4)
-def mobile_block(g, x):
-    """A convolution that only a window reads, and at times a squeeze-and-excite after them."""
-    need(x.rank == 4 and min(x.least[1:]))
+def pointwise(g, x, outputs, activates=0.5):
+    y = g.add("Conv", x, g.operand([outputs, x.fixed(1), *[1] * (x.rank - 2)], x.fixed(1)))
+    return g.pick(unary, binary)(g, y) if g.chance(activates) else y
 
-    def pointwise(y, outputs):
-        y = g.add("Conv", y, g.operand([outputs, y.fixed(1), 1, 1], y.fixed(1)))
-        return g.pick(unary, binary)(g, y) if g.chance(0.5) else y
 
-    y = pointwise(x, g.length(40, False)) if g.chance(0.7) else convolution(g, x)
+def windowed(g, x):
+    """A depthwise convolution or a pool, of a convolution that at times nothing else reads."""
+    need(x.rank in (3, 4) and min(x.least[1:]))
+    y = pointwise(g, x, g.length(40, False)) if g.chance(0.8) else convolution(g, x)
     window, channels = any_window(g, y), y.fixed(1)
     weights = g.operand([channels, 1, *window["kernel_shape"]], 9)
-    y = g.add("Conv", y, weights, group=channels, **window) if g.chance(0.7) else pool(g, y)
-    if g.chance(0.6):
-        return y
-    squeezed = pointwise(g.add("GlobalAveragePool", y), g.length(12, False))
-    return g.add("Mul", y, g.add("Sigmoid", pointwise(squeezed, channels)))
+    y = g.add("Conv", y, weights, group=channels, **window) if g.chance(0.8) else pool(g, y)
+    return g.pick(unary, binary)(g, y) if g.chance(0.3) else y
+
+
+@step(7)
+def mobile_block(g, x):
+    """At times with a squeeze-and-excite, and at times with a projection."""
+    y = windowed(g, x)
+    if g.chance(0.5):
+        squeezed = g.add("GlobalAveragePool", y)
+        squeezed = g.pick(unary, binary)(g, squeezed) if g.chance(0.2) else squeezed
+        squeezed = pointwise(g, squeezed, g.length(12, False))
+        y = g.add("Mul", y, g.add("Sigmoid", pointwise(g, squeezed, y.fixed(1))))
+    return pointwise(g, y, g.length(40, False)) if g.chance(0.7) else y
+
+
+@step(3)
+def normalized_window(g, x):
+    """Mostly over the channels, as in ConvNeXt."""
+    y = windowed(g, x)
+    if g.chance(0.3):
+        return g.add("Softmax", y, axis=g.pick(1, 1, -1))
+    y = g.add("Transpose", y, exact=True, perm=[0, *range(2, y.rank), 1]) if g.chance(0.9) else y
+    return g.add("LayerNormalization", y, g.operand([y.fixed(-1)]), epsilon=0.25)
+
+
+@step(2)
+def pooled_features(g, x):
+    """As before a classifier."""
+    need(x.rank == 4 and min(x.least[1:]))
+    return g.add("GlobalAveragePool", pointwise(g, x, g.length(40, False)))
 
 
 @step(8)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from onnx2gpu.codegen.kernels.operands import Loader, write_loader, write_store
+from onnx2gpu.codegen.small_sums import write_prologue
 from onnx2gpu.codegen.source import Code, Source
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.dtypes import FLOAT32
@@ -21,7 +22,8 @@ def write(spec: KernelSpec) -> Iterator[Code]:
     assert isinstance(node, MatMul)
     batch, (rows, columns) = node.shape[:-2], node.shape[-2:]
     tile = spec.tile
-    parameters = write_tile(spec, source, node, tile)
+    prologue = write_prologue(spec, source, tile.threads, tile.engine.subgroup)
+    parameters = write_tile(spec, source, node, tile) | {"prologue": prologue}
     tiled = round_up(rows, tile.rows), round_up(columns, tile.columns)
     parameters["scatters"] = write_store(spec, source, node, tile.engine.lanes, *tiled)
     yield render_tiles(source, tile, product(batch), operations(node), parameters)
@@ -67,7 +69,7 @@ def tile_parameters(
     return {
         "assumes_finite": assumes_finite,
         "threads": tile.threads,
-        "subgroup": engine.warp if engine.matrix_type else None,
+        "subgroup": engine.subgroup,
         "matrix_type": engine.matrix_type,
         "engine": engine,
         "tile": tile,

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 from onnx2gpu.codegen import scalar_text
 from onnx2gpu.codegen.epilogue import write_epilogue
 from onnx2gpu.codegen.functions import Function
-from onnx2gpu.codegen.source import Code, Source
+from onnx2gpu.codegen.small_sums import write_prologue
+from onnx2gpu.codegen.source import Code, Source, whole_subgroup
 from onnx2gpu.graph.dtypes import FLOAT32, INT32, DType
 from onnx2gpu.graph.reduction import Moments, Reduce, identity
-from onnx2gpu.graph.sizes import Size, ceil_div, hint, typical
+from onnx2gpu.graph.sizes import Size, ceil_div, hint, product, typical
 from onnx2gpu.graph.tensor import Tensor, constant
-from onnx2gpu.planner.costs.reduce import BATCH, MOMENT_WORDS, ReduceTile, prologue_workers
+from onnx2gpu.planner.costs.reduce import BATCH, MOMENT_WORDS, ReduceTile
 from onnx2gpu.planner.kernels.reduce import revisits_rows, rows_of, subgroup_of
 from onnx2gpu.planner.kernels.rows import Rows
 from onnx2gpu.planner.positions import variable
@@ -20,16 +21,6 @@ from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.storage import Storage
 from onnx2gpu.planner.values import Provided, Value
 from onnx2gpu_runtime.plan import Role
-
-
-class Level(NamedTuple):
-    """One of the small sums that come first, as `prologue.glsl` takes it."""
-
-    rows: int
-    columns: int
-    lanes: int
-    width: int
-    workers: int
 
 
 class Stage(NamedTuple):
@@ -49,12 +40,13 @@ _Written = tuple[list[Stage], dict[str, Any]]
 def write(spec: KernelSpec) -> Iterator[Code]:
     source, tile = Source(spec.capabilities), spec.tile
     threads = tile.rows * tile.workers
-    prologue = [_write_level(x, source, i, threads) for i, x in enumerate(spec.producers)]
+    subgroup = whole_subgroup(subgroup_of(spec), threads)
+    prologue = write_prologue(spec, source, threads, subgroup)
     rows = rows_of(spec)
     write_functions = _write_moments if isinstance(spec.result, Moments) else _write_stages
     stages, settings = write_functions(spec, source, rows)
 
-    row_groups, subgroup = ceil_div(rows.rows.count, tile.rows), subgroup_of(spec)
+    row_groups = ceil_div(rows.rows.count, tile.rows)
     bindings = {}
     if tile.splits > 1:
         partials = _partials(stages[0], row_groups, tile, rows.width)
@@ -64,7 +56,7 @@ def write(spec: KernelSpec) -> Iterator[Code]:
         "reduce",
         row_groups * tile.splits,
         threads,
-        subgroup if subgroup and threads % subgroup == 0 else None,
+        subgroup,
         operations=_operations(spec),
         rows=rows.rows.count,
         columns=rows.columns.count,
@@ -84,7 +76,7 @@ def write(spec: KernelSpec) -> Iterator[Code]:
 
 def _operations(spec: KernelSpec) -> Size:
     """They count only where broadcasting makes more terms than are read, as in distances."""
-    terms = spec.anchors[0].inputs[0].size
+    terms = product(spec.terms_shape)
     return 2 * terms if hint(terms) > sum(hint(x.size) for x in spec.operands) else 0
 
 
@@ -108,7 +100,7 @@ def _write_stages(spec: KernelSpec, source: Source, rows: Rows) -> _Written:
         evaluator = spec.evaluator(provided)
         function.returns(evaluator.masked(errors, rows.result_position, rows.rows.mask, 0))
     settings = {"stores_rows": stores_rows, "checks_rows": errors is not None}
-    return [_stage(source, stage) for stage in stages], {"of_moments": False, **settings}
+    return [stage_of(source, stage) for stage in stages], {"of_moments": False, **settings}
 
 
 def _write_moments(spec: KernelSpec, source: Source, rows: Rows) -> _Written:
@@ -142,22 +134,7 @@ def _write_load(
     function.returns(evaluator.masked(stage.inputs[0], rows.position, rows.mask, fill))
 
 
-def _write_level(spec: KernelSpec, source: Source, number: int, threads: int) -> Level:
-    (node,) = spec.anchors
-    assert isinstance(node, Reduce)
-    # Longer vectors along a row would meet in the banks of shared memory.
-    rows = Rows(spec, most_lanes=(8, 4))
-    _write_load(spec, _by_column(source, f"terms{number}", rows), rows, node, {})
-    parameters = ["row", f"float sums[{rows.width}]"]
-    keep = Function(source, f"keep{number}", parameters, rows.result_lane, rows.width)
-    sums = Provided(node.dtype, "sums", varies=not rows.along_row)
-    write_epilogue(spec, keep, {node: sums}, rows.result_position, (), rows.rows.mask)
-    counts = int(rows.rows.count), int(rows.columns.count)
-    workers = prologue_workers(*counts, threads, spec.options.target)
-    return Level(*counts, rows.lanes, rows.width, workers)
-
-
-def _stage(source: Source, stage: Reduce) -> Stage:
+def stage_of(source: Source, stage: Reduce) -> Stage:
     return Stage(
         source.type(stage.dtype),
         scalar_text.literal(identity(stage.combiner, stage.dtype), stage.dtype),

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from onnx2gpu.codegen import scalar_text
 from onnx2gpu.codegen.epilogue import write_epilogue
 from onnx2gpu.codegen.functions import Function
-from onnx2gpu.codegen.source import Code, Source
+from onnx2gpu.codegen.small_sums import write_partial_sums
+from onnx2gpu.codegen.source import Code, Source, whole_subgroup
 from onnx2gpu.graph.convolution import Window
 from onnx2gpu.graph.movement import Position, unflatten_position
 from onnx2gpu.graph.reduction import identity
@@ -18,8 +19,9 @@ from onnx2gpu.planner.costs.window import (
     Problem,
     group_items,
 )
-from onnx2gpu.planner.kernels.window import plain_sides
-from onnx2gpu.planner.positions import LANE, below, variable
+from onnx2gpu.planner.kernels.window import blocks_of, plain_sides
+from onnx2gpu.planner.kernels.window import regions as regions_of
+from onnx2gpu.planner.positions import LANE, Mask, below, variable
 from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.values import Provided
 
@@ -27,17 +29,50 @@ from onnx2gpu.planner.values import Provided
 def write(spec: KernelSpec) -> Iterator[Code]:
     source, (window,) = Source(spec.capabilities), spec.anchors
     assert isinstance(window, Window)
-    geometry, (x, *weights) = window.geometry, window.inputs
     assert spec.choice
     problem, blocking = spec.choice.problem, spec.tile
+    blocks, first = write_loaders(spec, source, problem, blocking)
+    vectors = ceil_div(window.shape[1], blocking.lanes)
+    write_store(spec, source, window, blocking, ["block"], first)
+
+    count, items = blocks * vectors, group_items(blocking)
+    groups, threads, summing = ceil_div(count, items), items * blocking.workers, {}
+    regions = regions_of(spec, blocking) if spec.sums else None
+    subgroup = whole_subgroup(spec.capabilities.subgroup_size, threads) if regions else None
+    if regions:
+        groups, summing = regions.groups, write_partial_sums(spec, source, regions, subgroup)
+    yield source.render(
+        "window",
+        groups,
+        threads,
+        subgroup,
+        regions=regions,
+        vectors=vectors,
+        image_blocks=product(blocks_of(window, blocking)),
+        operations=operations(window),
+        count=count,
+        blocks=blocks,
+        run=_run(vectors, plain_sides(spec)),
+        type=source.type(window.dtype),
+        **summing,
+        **sliding(spec, window, problem, blocking),
+    )
+
+
+def write_loaders(
+    spec: KernelSpec, source: Source, problem: Problem, blocking: Blocking
+) -> tuple[Size, Position]:
+    """Write what `sliding.glsl` calls. Returns the count of blocks, and where one starts."""
+    (window,) = spec.anchors
+    assert isinstance(window, Window)
+    geometry, (x, *weights) = window.geometry, window.inputs
     lanes, rank = blocking.lanes, len(geometry.kernel)
     lane = variable(LANE, lanes)
-    images, channels, *output = window.shape
+    images, channels, *_ = window.shape
 
     vectors = ceil_div(channels, lanes)
     channel = variable("vector", vectors) * lanes + lane
-    block = [*[1] * rank, blocking.height, blocking.width][-rank:]
-    blocks = (images, *map(ceil_div, output, block))
+    block, blocks = blocking.sides(rank), (images, *blocks_of(window, blocking))
     image, *corner = unflatten_position(variable("block", product(blocks)), blocks)
     corner = [c * pixels for c, pixels in zip(corner, block, strict=True)]
     plane = unflatten_position(variable("plane", problem.taps[2]), geometry.kernel[:-2])
@@ -60,20 +95,16 @@ def write(spec: KernelSpec) -> Iterator[Code]:
         value = spec.evaluator().value(weight, (*tap, channel), below(channel, channels))
         parameters = ["vector", "plane", "line", "tap"]
         Function(source, "load_weight", parameters, lane, lanes).returns(value)
-    write_store(spec, source, window, blocking, ["block"], (image, channel, *corner))
+    return product(blocks), (image, channel, *corner)
 
-    count, items = product(blocks) * vectors, group_items(blocking)
-    yield source.render(
-        "window",
-        ceil_div(count, items),
-        items * blocking.workers,
-        operations=operations(window),
-        count=count,
-        blocks=product(blocks),
-        run=_run(vectors, plain_sides(spec)),
-        type=source.type(window.dtype),
-        **sliding(spec, window, problem, blocking),
-    )
+
+def block_pixel(
+    window: Window, blocking: Blocking, corner: Sequence[Size]
+) -> tuple[Position, Mask]:
+    """Pixel (y, x) of the block with this corner, and whether the result has it."""
+    offsets = [*[0] * len(corner), variable("y", blocking.height), variable("x", blocking.width)]
+    pixel = tuple(c + offset for c, offset in zip(corner, offsets[-len(corner) :], strict=True))
+    return pixel, tuple(itertools.chain(*map(below, pixel, window.shape[2:])))
 
 
 def write_store(
@@ -85,18 +116,15 @@ def write_store(
     first: Position,
 ) -> None:
     """Write `store` for pixel (y, x) of the block whose `first` position has these variables."""
-    (image, channel, *corner), (_, channels, *output) = first, window.shape
-    offsets = [*[0] * len(corner), variable("y", blocking.height), variable("x", blocking.width)]
-    pixel = [c + offset for c, offset in zip(corner, offsets[-len(corner) :], strict=True)]
-    lanes = blocking.lanes
+    (image, channel, *corner), channels, lanes = first, window.shape[1], blocking.lanes
+    pixel, inside = block_pixel(window, blocking, corner)
     parameters = [*names, "vector", "y", "x", f"{source.type(window.dtype)} totals[{lanes}]"]
-    inside = map(below, (*pixel, channel // lanes), (*output, ceil_div(channels, lanes)))
     write_epilogue(
         spec,
         Function(source, "store", parameters, variable(LANE, lanes), lanes, prefetches=True),
         {window: Provided(window.dtype, "totals")},
         (image, channel, *pixel),
-        mask=tuple(itertools.chain(*inside)),
+        mask=inside + below(channel // lanes, ceil_div(channels, lanes)),
         overhang=below(channel, channels),
     )
 

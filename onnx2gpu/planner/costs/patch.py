@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import replace
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,20 +60,26 @@ class Problem(NamedTuple):
 
 def candidates(problem: Problem, target: Target) -> list[PatchTile]:
     """Best first, and none if two kernels would be quicker."""
-    options, least = _ranked(problem, target)
+    options, least = ranked(problem, target)
     return options if options and least <= WORTHWHILE * _cycles_apart(problem, target) else []
 
 
 @lru_cache(4096)
-def _ranked(problem: Problem, target: Target) -> tuple[list[PatchTile], float]:
+def ranked(problem: Problem, target: Target) -> tuple[list[PatchTile], float]:
     """With the cycles of the first."""
     options, table = _table(problem.product.engine, target)
-    numbers, shapes = _shapes(problem, table, target)
+    numbers, shapes = shapes_of(problem, table, target)
     cost = cycles(problem, table[:, numbers], shapes, target, target.patch)
-    best = np.argsort(cost, kind="stable")[: occupancy.CANDIDATES]
+    return best_of(options, numbers, shapes, cost)
+
+
+def best_of(
+    options: list[Tile], numbers: Array, shapes: Array, cost: Array
+) -> tuple[list[PatchTile], float]:
+    best = np.argsort(cost, kind="stable")[: min(occupancy.CANDIDATES, np.isfinite(cost).sum())]
     pairs = zip(numbers[best], shapes.T[best].tolist(), strict=True)
-    ranked = [PatchTile(options[i], (down, across), height) for i, (down, across, height) in pairs]
-    return ranked, cost.min(initial=math.inf)
+    tiles = [PatchTile(options[i], (down, across), height) for i, (down, across, height) in pairs]
+    return tiles, cost.min(initial=math.inf)
 
 
 @cache
@@ -88,12 +94,13 @@ def _table(engine: Engine, target: Target) -> tuple[list[Tile], Array]:
     return options, matmul_costs.tabulate(options)
 
 
-def _shapes(problem: Problem, table: Array, target: Target) -> tuple[Array, Array]:
+def shapes_of(problem: Problem, table: Array, target: Target) -> tuple[Array, Array]:
     """Tiles of a table, and regions that fill their rows: blocks down, across, and their height."""
     rows, columns, depth, threads, *_, shared = table
     window, (stride, span) = problem.window, problem.vertical
-    weights = window.weighted * math.prod(window.taps) * columns / QUAD
-    fits = (shared + weights) * VECTOR_BYTES <= target.capabilities.shared_bytes
+    fits = (
+        shared + staged_weights(window, columns)
+    ) * VECTOR_BYTES <= target.capabilities.shared_bytes
     fits &= (depth < 2 * problem.product.depth) | (depth == depth.min())
     numbers, shapes = [], []
     for width, height in itertools.product(_widths(window.output[1]), HEIGHTS):
@@ -106,6 +113,16 @@ def _shapes(problem: Problem, table: Array, target: Target) -> tuple[Array, Arra
         numbers.append(found)
         shapes.append(np.stack(np.broadcast_arrays(down[found], width, height)))
     return np.concatenate(numbers), np.concatenate(shapes, axis=1)
+
+
+def staged_weights(window: window_costs.Problem, columns: Any) -> Any:
+    """In vectors."""
+    return window.weighted * math.prod(window.taps) * columns // QUAD
+
+
+def regions_of(window: window_costs.Problem, shapes: Array) -> Any:
+    (lines, width), (down, across, height) = window.output, shapes
+    return window.planes * np.ceil(lines / (down * height)) * np.ceil(width / across)
 
 
 def _widths(line: int) -> list[int]:
@@ -126,9 +143,7 @@ def cycles(
 ) -> Array:
     """For each tile of a table, with its column of `shapes`."""
     (_, columns, _, threads, *_), (down, across, height) = table, shapes
-    window = problem.window
-    lines, width = window.output
-    regions = window.planes * np.ceil(lines / (down * height)) * np.ceil(width / across)
+    window, regions = problem.window, regions_of(problem.window, shapes)
     product_rates = target.matmul[problem.product.engine.name]._replace(launch=0)
     patches = problem.product._replace(items=regions, rows=1)
     multiplying = matmul_costs.cycles(patches, table, np.ones(1), target, product_rates)
@@ -144,10 +159,15 @@ def cycles(
 
 
 @lru_cache(4096)
-def _cycles_apart(problem: Problem, target: Target) -> float:
-    product, window = problem.product, problem.window
+def product_cycles(product: matmul_costs.Problem, target: Target) -> float:
+    """As a kernel of its own."""
     tile = matmul_costs.candidates(product, (product.rows,), target)[0]
     table, rates = matmul_costs.tabulate([tile]), target.matmul[product.engine.name]
-    multiplying = matmul_costs.cycles(product, table, np.array([tile.splits]), target, rates)
-    blocking = window_costs.candidates(window, target)[0]
-    return float(multiplying[0]) + window_costs.cycles(window, blocking, target, target.window)
+    return float(matmul_costs.cycles(product, table, np.array([tile.splits]), target, rates)[0])
+
+
+@lru_cache(4096)
+def _cycles_apart(problem: Problem, target: Target) -> float:
+    return product_cycles(problem.product, target) + window_costs.least_cycles(
+        problem.window, target
+    )

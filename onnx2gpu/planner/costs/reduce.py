@@ -79,16 +79,6 @@ def thread_counts(capabilities: Capabilities) -> list[int]:
     return [threads for threads in counts if threads <= capabilities.max_threads]
 
 
-def prologue_workers(rows: int, columns: int, threads: int, target: Target) -> int:
-    """How many threads share each row of a small sum, for the fewest loads and shuffles."""
-
-    def steps(exponent: int) -> int:
-        rounds = ceil_div(rows, threads >> exponent)
-        return rounds * (2 * ceil_div(columns, 1 << exponent) + exponent)
-
-    return 1 << min(range(target.multiprocessor.subgroup.bit_length()), key=steps)
-
-
 def _powers_of_two(limit: int) -> list[int]:
     return [1 << exponent for exponent in range(limit.bit_length())]
 

@@ -22,6 +22,10 @@ class Blocking(NamedTuple):
     workers: int
     """Threads that share a block: one, or one for each line of the window."""
 
+    def sides(self, rank: int) -> list[int]:
+        """Along each of so many axes."""
+        return [*[1] * rank, self.height, self.width][-rank:]
+
 
 class Problem(NamedTuple):
     """In one dimension, there is a single line."""
@@ -99,18 +103,30 @@ def candidates(problem: Problem, target: Target) -> list[Blocking]:
     )
 
 
+def least_cycles(problem: Problem, target: Target) -> float:
+    return cycles(problem, candidates(problem, target)[0], target, target.window)
+
+
 def _sides(length: int, longest: int) -> list[int]:
     """Powers of two, and the shortest side that needs no more blocks than the longest does."""
     powers = (1 << exponent for exponent in range(longest.bit_length()))
     return sorted({*powers, ceil_div(length, ceil_div(length, longest))})
 
 
-def cycles(problem: Problem, blocking: Blocking, target: Target, rates: WindowRates) -> float:
-    height, width, lanes, workers = blocking
-    taps, tap_lines, planes = problem.taps
-    blocks = ceil_div(problem.output[0], height) * ceil_div(problem.output[1], width)
-    items = problem.planes * blocks * ceil_div(problem.channels, lanes)
-    busiest = ceil_div(ceil_div(items, group_items(blocking)), target.cores) * group_items(blocking)
+def load(problem: Problem, blocking: Blocking, target: Target, group: int) -> int:
+    """The workgroups of the busiest multiprocessor, if each has so many items."""
+    blocks = math.prod(map(ceil_div, problem.output, blocking.sides(2)))
+    items = problem.planes * blocks * ceil_div(problem.channels, blocking.lanes)
+    return ceil_div(ceil_div(items, group), target.cores)
+
+
+def cycles(
+    problem: Problem, blocking: Blocking, target: Target, rates: WindowRates, group: int = 0
+) -> float:
+    """`group` is the items of a workgroup, if they are not the usual."""
+    (height, width, lanes, workers), (taps, tap_lines, planes) = blocking, problem.taps
+    group = group or group_items(blocking)
+    busiest = load(problem, blocking, target, group) * group
 
     loads = planes * (problem.inputs(height, width) + problem.weighted * taps * tap_lines)
     totals = height * width * lanes

@@ -39,7 +39,8 @@ def store_what_is_reread(fusion: Fusion) -> None:
             upstream = sum(operations[x] for x in dict.fromkeys(node.inputs))
             operations[node] = min(upstream + _is_operation(node), MAX_INLINED)
             is_often = operations[node] * key_reads[node] > WORTH_A_DISPATCH
-            if not node.is_fixed and (is_often or (node in shared and operations[node] > 1)):
+            is_shared = node in shared and operations[node] > 1
+            if not node.is_fixed and (is_often or is_shared or _piles_up(node, fusion)):
                 fusion.stored.add(node)
                 operations[node] = 0
 
@@ -91,6 +92,15 @@ def _shared_by_steps(fusion: Fusion) -> set[Tensor]:
     } - fusion.sealed
 
 
+def _piles_up(node: Tensor, fusion: Fusion) -> bool:
+    """Whether it shuffles a concatenation for the next one, as may go on for many layers."""
+    base = node
+    while isinstance(base, View) and base not in fusion.stored:
+        base = base.inputs[0]
+    is_shuffle = base is not node and isinstance(base, Concat) and base not in fusion.stored
+    return is_shuffle and any(isinstance(user, Concat) for user in fusion.users[node])
+
+
 def _is_operation(node: Tensor) -> bool:
     if isinstance(node, Elementwise):
         return node.function not in ("copy", "cast", "round_cast")
@@ -124,11 +134,6 @@ def _passed_on(node: Tensor, x: Tensor, own: dict[Tensor, _Reading]) -> dict[Ten
 def _should_store(node: Tensor, reading: _Reading, operations: int, fusion: Fusion) -> bool:
     if node.is_fixed or not operations:
         return False
-    if isinstance(node, View):  # repeated shuffles of a concatenation would pile up
-        base: Tensor = node
-        while isinstance(base, View) and base not in fusion.stored:
-            base = base.inputs[0]
-        return isinstance(base, Concat) and any(isinstance(u, Concat) for u in fusion.users[node])
     if is_code(node.dtype) and reading.by_tiles and reading.times > 1 and _is_cast(node):
         return True  # Codes are smaller than what they are rounded from.
     if not _is_operation(node) or fusion.cheap_codes(node) is not None:

@@ -2,6 +2,7 @@
 
 from onnx2gpu.graph.reduction import Moments
 from onnx2gpu.graph.sizes import same_shape, typical
+from onnx2gpu.planner.costs import reduce as costs
 from onnx2gpu.planner.costs.reduce import Problem, candidates
 from onnx2gpu.planner.kernels.family import Ranked, epilogue_placement
 from onnx2gpu.planner.kernels.rows import Rows
@@ -20,21 +21,29 @@ def place(kernel: Kernel) -> Placement:
     return epilogue_placement(kernel, rows.result_position, rows.result_lane, rows.width, False)
 
 
-def rank(spec: KernelSpec) -> Ranked:
+def _problem(spec: KernelSpec) -> Problem:
     rows, stages, stores_rows = rows_of(spec), len(spec.anchors), revisits_rows(spec)
     can_split = stages == 1 and not stores_rows and spec.can_split and not spec.producers
     counts = typical(rows.rows.count), typical(rows.columns.count)
     of_moments = isinstance(spec.result, Moments)
-    problem = Problem(
-        *counts, rows.lanes, rows.along_row, stages, stores_rows, can_split, of_moments
-    )
+    return Problem(*counts, rows.lanes, rows.along_row, stages, stores_rows, can_split, of_moments)
+
+
+def rank(spec: KernelSpec) -> Ranked:
+    problem = _problem(spec)
     shared_bytes = spec.capabilities.shared_bytes - PROLOGUE_BYTES * bool(spec.producers)
     options = candidates(problem, subgroup_of(spec), shared_bytes, spec.options.target)
     if not spec.producers:
         return Ranked(problem, options)
     # The more threads a workgroup has, the sooner it is through its prologue.
-    sums = tuple(producer.anchors[0].inputs[0].shape for producer in spec.producers)
+    sums = tuple(producer.terms_shape for producer in spec.producers)
     return Ranked((problem, sums), sorted(options, key=lambda x: -x.rows * x.workers))
+
+
+def cycles(spec: KernelSpec) -> float:
+    """With its best tile, and without any prologue."""
+    target = spec.options.target
+    return costs.cycles(_problem(spec), rank(spec).candidates[0], target, target.reduce)
 
 
 def rows_of(kernel: Kernel) -> Rows:

@@ -18,7 +18,7 @@ class Rows:
         """`most_lanes` is for vectors across rows, and for those along a row."""
         reduction = kernel.anchors[0]
         assert isinstance(reduction, Reduce | Moments)
-        shape = reduction.inputs[0].shape
+        shape = kernel.terms_shape
         axis = kernel.contiguous_axis(reduction.inputs[0])
         self.along_row = axis in reduction.axes
         reads_narrow = any(x.dtype.itemsize < 4 for x in kernel.operands.values())

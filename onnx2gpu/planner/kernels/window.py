@@ -3,14 +3,19 @@
 import math
 
 from onnx2gpu.graph.convolution import Window
-from onnx2gpu.graph.sizes import hint
-from onnx2gpu.planner.costs.window import Problem, candidates
+from onnx2gpu.graph.dtypes import FLOAT32
+from onnx2gpu.graph.sizes import Shape, ceil_div, hint, product
+from onnx2gpu.graph.tensor import Tensor
+from onnx2gpu.planner.costs.window import Blocking, Problem, candidates, group_items
 from onnx2gpu.planner.kernels.family import Ranked, epilogue_placement
+from onnx2gpu.planner.kernels.small_sums import Regions
 from onnx2gpu.planner.positions import follow, probe, vector_axis
 from onnx2gpu.planner.spec import Kernel, KernelSpec, Placement
 from onnx2gpu_runtime.plan import Role
 
 _CHANNELS, _LEAST_LANES = 1, 4
+_RUNS = 32, 16, 8
+"""Of channels, for a workgroup that sums its results. A whole block fills cache lines best."""
 
 
 def place(kernel: Kernel) -> Placement:
@@ -24,6 +29,25 @@ def place(kernel: Kernel) -> Placement:
 def rank(spec: KernelSpec) -> Ranked:
     problem = problem_of(spec, by_pixels=plain_sides(spec) > 0)
     return Ranked(problem, candidates(problem, spec.options.target))
+
+
+def blocks_of(window: Tensor, blocking: Blocking) -> Shape:
+    """How many there are along each axis of an image."""
+    output = window.shape[2:]
+    return tuple(map(ceil_div, output, blocking.sides(len(output))))
+
+
+def regions(spec: KernelSpec, blocking: Blocking) -> Regions:
+    window, items, (_, width, lanes, workers) = spec.anchors[0], group_items(blocking), blocking
+    images, channels, *_ = window.shape
+    # Little of the last run may be idle.
+    run = next((n for n in _RUNS if -hint(channels) % n <= hint(channels) // 8), _RUNS[-1])
+    blocks = items * lanes // run
+    grid = images, ceil_div(product(blocks_of(window, blocking)), blocks), ceil_div(channels, run)
+    if workers == 1:
+        return Regions(grid, run, lanes, blocks, items, shared_bytes=0)
+    exchanged = items * workers * width * lanes * FLOAT32.itemsize
+    return Regions(grid, run, lanes, blocks * width, items * workers, exchanged)
 
 
 def plain_sides(kernel: Kernel) -> int:

@@ -70,6 +70,11 @@ class Engine(ABC):
         return self.matrix_type == "float16_t"
 
     @property
+    def subgroup(self) -> int | None:
+        """The size that its kernels ask for, if they need subgroups."""
+        return self.warp if self.matrix_type else None
+
+    @property
     def copies(self) -> int:
         """How many of a warp's threads load each element."""
         return 1

@@ -14,7 +14,17 @@ from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.storage import PLAIN, Storage
 from onnx2gpu_runtime.plan import Role
 
-_FAMILIES = ("attention", "elementwise", "fma_attention", "matmul", "patch", "reduce", "window")
+_FAMILIES = (
+    "attention",
+    "elementwise",
+    "fma_attention",
+    "matmul",
+    "normalized window",
+    "patch",
+    "projection",
+    "reduce",
+    "window",
+)
 
 
 def gather_reach(specs: Sequence[KernelSpec]) -> list[KernelSpec]:

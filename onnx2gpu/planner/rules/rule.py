@@ -13,8 +13,8 @@ class Rule(NamedTuple):
 
     pattern: Callable[[KernelSpec, KernelSpec], bool]
     """Whether a producer and its consumer are of the kind that the rule merges."""
-    replacement: Callable[[KernelSpec, KernelSpec], KernelSpec]
-    """The one kernel that takes their place."""
+    replacement: Callable[[KernelSpec, KernelSpec], KernelSpec | None]
+    """The one kernel that takes their place, or None if it finds that there is no quicker one."""
     check: Callable[[KernelSpec], bool] = lambda merged: True
     """Whether that kernel is quicker than the two, by the cost model."""
     recomputes: bool = False

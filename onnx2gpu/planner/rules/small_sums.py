@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from onnx2gpu.graph.dtypes import FLOAT32, is_computed_in_float32
 from onnx2gpu.graph.reduction import Reduce
-from onnx2gpu.graph.sizes import hint
+from onnx2gpu.graph.sizes import hint, product
 from onnx2gpu.planner.costs.reduce import thread_counts
 from onnx2gpu.planner.kernels.reduce import PROLOGUE_BYTES, revisits_rows, subgroup_of
 from onnx2gpu.planner.rules.rule import Rule, path_to_anchor
@@ -24,18 +24,23 @@ MAX_LEVELS = 8
 
 
 def pattern(producer: KernelSpec, consumer: KernelSpec) -> bool:
-    if not all(x.family == "reduce" and len(x.anchors) == 1 for x in (producer, consumer)):
+    is_small = consumer.family == "reduce" and len(consumer.anchors) == 1
+    return is_small and subgroup_of(consumer) is not None and can_precede(producer, consumer)
+
+
+def can_precede(producer: KernelSpec, consumer: KernelSpec) -> bool:
+    """Whether it is a plain sum of fixed size, which the consumer reads before its anchor."""
+    if producer.family != "reduce" or len(producer.anchors) != 1:
         return False
     x, (node,) = producer.result, producer.anchors
     assert isinstance(node, Reduce)
     return (
         node.combiner == "add"
         and is_computed_in_float32(node.dtype)
-        and isinstance(node.inputs[0].size, int)
+        and isinstance(product(producer.terms_shape), int)
         and isinstance(x.size, int)
         and (x.dtype, x.size) == (node.dtype, hint(node.size))
         and not revisits_rows(producer)
-        and subgroup_of(consumer) is not None
         and path_to_anchor(producer, consumer) is not None
     )
 
@@ -52,17 +57,21 @@ def replacement(producer: KernelSpec, consumer: KernelSpec) -> KernelSpec:
 
 
 def check(merged: KernelSpec) -> bool:
-    levels, most_terms = merged.producers, MAX_OWN_TERMS * thread_counts(merged.capabilities)[-1]
+    most_terms = MAX_OWN_TERMS * thread_counts(merged.capabilities)[-1]
+    is_quick = all(_terms(level) <= most_terms for level in merged.producers)
+    return fits(merged) and is_quick and _terms(merged) <= MAX_READER_TERMS
+
+
+def fits(merged: KernelSpec) -> bool:
+    levels = merged.producers
     return (
         len(levels) <= MAX_LEVELS
         and sum(hint(level.storage.nbytes) for level in levels) <= PROLOGUE_BYTES
-        and all(_terms(level) <= most_terms for level in levels)
-        and _terms(merged) <= MAX_READER_TERMS
     )
 
 
 def _terms(spec: KernelSpec) -> int:
-    return hint(spec.anchors[0].inputs[0].size)
+    return hint(product(spec.terms_shape))
 
 
 RULE = Rule(pattern, replacement, check)
