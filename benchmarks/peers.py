@@ -2,35 +2,34 @@
 
     python -m benchmarks.peers OUT.json --engines onnx2gpu,torch [small | heavy | NAME[:BATCH] ...]
 
-Each figure is the median of half a second of calls after warm-up, with the relative L2
-error against ONNX Runtime's CPU result. `first_s` is the time to open the model and get a first
-result. Each engine has a process of its own. Rows are added to OUT.json as they finish, so a long
-comparison can be split over several runs.
+Each figure is the median of 0.3 s of calls after warm-up, with the relative L2 error against ONNX
+Runtime's CPU result. Networks are compiled side by side and then timed in turn. Rows are added to
+OUT.json as they finish, so a long comparison can be split over several runs.
 
 `plain` is onnx2gpu without matrix units, and `staged` with ones of 16x8x16 whose layout is unknown.
 """
 
-import argparse
+import itertools
 import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
-import time
 import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
 import onnxruntime as ort
 import torch
 
-from benchmarks.measuring import WARM_UP_SECONDS, Array, Row, median_seconds, relative_error
+from benchmarks import measuring
+from benchmarks.measuring import Array, Row
 from benchmarks.torch_engine import network_call
 from models import zoo, zoo_graphs
 from onnx2gpu_runtime.capabilities import MatrixUnit
@@ -39,6 +38,12 @@ from onnx2gpu_runtime.devices.device import open_device
 Call = Callable[[], Array]
 WORK = Path(tempfile.gettempdir()) / "onnx2gpu-zoo"
 SETS = {"small": zoo_graphs.NAMES + zoo_graphs.BATCHED, "heavy": zoo_graphs.HEAVY}
+_PYTORCH = "torch", "compiled"
+"""These share a process, and so cuDNN's choices."""
+_TUNING = "tuned", *_PYTORCH
+"""Their first call times kernels, and so must wait for its turn."""
+_SECONDS = 0.3
+_MOST_PROCESSES = 26
 
 
 def stem(spec: str) -> Path:
@@ -52,6 +57,7 @@ def network(spec: str) -> tuple[torch.nn.Module, torch.Tensor]:
 
 def prepare(spec: str) -> None:
     """Write the ONNX file, the expected output and, where pnnx is on PATH, ncnn's files."""
+    warnings.simplefilter("ignore")
     torch.set_num_threads(2)
     net, x = network(spec)
     zoo.export(net, x, stem(spec).with_suffix(".onnx"))
@@ -147,70 +153,61 @@ ENGINES: dict[str, Callable[[str, Array, bool], Call]] = {
 }
 
 
-def measure(engine: str, precision: str, spec: str) -> dict[str, float]:
-    data = np.load(f"{stem(spec)}.npz")
-    start = time.perf_counter()
-    call = ENGINES[engine](spec, data["x"], precision == "fp16")
-    call()
-    first = time.perf_counter() - start
-    median_seconds(call, WARM_UP_SECONDS)
-    seconds, error = median_seconds(call, 0.5), relative_error(call(), data["y"])
-    return {
-        "ms": round(seconds * 1e3, 3),
-        "error": float(f"{error:.1e}"),
-        "first_s": round(first, 1),
-    }
+_calls: dict[str, Call] = {}
+"""What this process has opened, by engine."""
 
 
-def work(task: str, *args: str) -> None:
-    """The body of a child process."""
+def open_engine(engine: str, precision: str, spec: str) -> None:
     warnings.simplefilter("ignore")
-    if task == "prepare":
-        return prepare(args[0])
-    precision, *specs = args
-    for spec in specs:
-        try:
-            result: Row = measure(task, precision, spec)
-        except Exception as error:  # one model's failure must not hide the others' figures
-            result = {"failed": repr(error)[:200]}
-        print("RESULT", json.dumps([spec, result]), flush=True)
-    os._exit(0)  # some engines crash while the interpreter shuts down
+    _calls[engine] = ENGINES[engine](spec, np.load(f"{stem(spec)}.npz")["x"], precision == "fp16")
+    if engine not in _TUNING:
+        _calls[engine]()
 
 
-def child(*args: str) -> Iterator[tuple[str, Row]]:
-    """Run `work` in a process of its own and yield each row as it finishes."""
-    command = [sys.executable, "-m", "benchmarks.peers", "--child", *args]
-    with tempfile.TemporaryFile() as log:
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
-            yield from (json.loads(line[7:]) for line in process.stdout if line[:7] == "RESULT ")
-        if process.returncode:
-            log.seek(0)
-            print(*args, "exited with", process.returncode, log.read()[-400:], file=sys.stderr)
+def measure(engine: str, spec: str) -> Row:
+    call = _calls[engine]
+    seconds = measuring.warm_seconds(call, _SECONDS)
+    error = measuring.relative_error(call(), np.load(f"{stem(spec)}.npz")["y"])
+    return {"ms": round(seconds * 1e3, 3), "error": float(f"{error:.1e}")}
 
 
-def main() -> None:
-    if sys.argv[1:2] == ["--child"]:
-        return work(*sys.argv[2:])
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("specs", nargs="*", default=["small", "heavy"])
-    parser.add_argument("--engines", required=True, help=", ".join(ENGINES))
-    parser.add_argument("--precisions", default="fp16,fp32")
-    args = parser.parse_intermixed_args()
-    args.specs = [spec for word in args.specs for spec in SETS.get(word, [word])]
+def rows(engines: Sequence[str], jobs: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str, Row]]:
+    """Open each precision and network in a process of its own, then time them in turn."""
+    workers = {job: measuring.processes(1) for job in jobs}
+    opened = {(x, job): workers[job].submit(open_engine, x, *job) for x in engines for job in jobs}
+    wait(opened.values())
+    for (precision, spec), worker in workers.items():
+        for engine in engines:
+            try:
+                opened[engine, (precision, spec)].result()
+                row = worker.submit(measure, engine, spec).result()
+            except Exception as error:  # One model's failure must not hide the others' figures.
+                row = {"failed": repr(error)[:200]}
+            yield f"{engine} {precision}", spec, row
+    for worker in workers.values():
+        worker.shutdown(wait=False)
+
+
+@click.command(help=__doc__)
+@measuring.out_argument
+@click.argument("words", nargs=-1)
+@click.option("--engines", required=True, help=", ".join(ENGINES))
+@measuring.precision_option("fp16", "fp32")
+def main(out: Path, words: Sequence[str], engines: str, precisions: Sequence[str]) -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The processes already fill the cores.
     WORK.mkdir(exist_ok=True)
-    pool = ThreadPoolExecutor(os.cpu_count())
-    missing = [s for s in args.specs if not stem(s).with_suffix(".npz").exists()]
-    list(pool.map(lambda spec: list(child("prepare", spec)), missing))
-    results = json.loads(args.out.read_text()) if args.out.exists() else {}
-    for engine in args.engines.split(","):
-        for precision in args.precisions.split(","):
-            if engine == "compiled":  # fill torch.compile's disk cache in parallel
-                list(pool.map(list, [child(engine, precision, spec) for spec in args.specs]))
-            for spec, result in child(engine, precision, *args.specs):
-                results.setdefault(f"{engine} {precision}", {})[spec] = result
-                print(engine, precision, spec, result, flush=True)
-                args.out.write_text(json.dumps(results, indent=1))
+    results = json.loads(out.read_text()) if out.exists() else {}
+    specs = [spec for word in words or SETS for spec in SETS.get(word, [word])]
+    with measuring.processes(len(specs)) as pool:
+        list(pool.map(prepare, [x for x in specs if not stem(x).with_suffix(".npz").exists()]))
+    jobs = list(itertools.product(precisions, specs))
+    for _, group in itertools.groupby(engines.split(","), lambda x: x in _PYTORCH or x):
+        together = list(group)
+        for start in range(0, len(jobs), _MOST_PROCESSES):
+            for key, spec, row in rows(together, jobs[start : start + _MOST_PROCESSES]):
+                results.setdefault(key, {})[spec] = row
+                print(key, spec, row, flush=True)
+                out.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """PyTorch as the engine to beat: replayed as a CUDA graph, and without TF32."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import torch
@@ -54,6 +56,15 @@ def device_seconds(work: Callable[[], torch.Tensor], device: str) -> float:
     return float(np.median([replay_seconds() for _ in range(_REPLAYS)])) / _CALLS_PER_GRAPH
 
 
+def _rehearsed(work: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """On a thread of its own, with which the algorithms that cuDNN chose are forgotten."""
+    torch.backends.cudnn.benchmark = False
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(torch.no_grad()(work)).result()
+    torch.backends.cudnn.benchmark = True
+    return result
+
+
 def network_call(
     net: torch.nn.Module,
     arrays: Sequence[Array],
@@ -61,7 +72,10 @@ def network_call(
     compiled: bool = False,
     device: str = "cuda",
 ) -> Callable[[], Array]:
-    """From NumPy arrays to a fresh one, with batch norm folded and pinned transfers."""
+    """From NumPy arrays to a fresh one, with batch norm folded and pinned transfers.
+
+    It is compiled at once. cuDNN times its algorithms in the first call, which needs a quiet GPU.
+    """
     torch.set_grad_enabled(False)
     dtype = torch.half if half else torch.float
     is_image = arrays[0].ndim == 4
@@ -75,19 +89,19 @@ def network_call(
         return net(*cast).float()
 
     if compiled:
-        torch._dynamo.reset()
         forward = torch.compile(forward, dynamic=False, options={"freezing": True})
     if device == "cpu":
         return lambda: forward(*map(torch.from_numpy, arrays)).numpy()
 
     hosts = [torch.from_numpy(x).pin_memory() for x in arrays]
     devices = [host.cuda() for host in hosts]
-    graph, device_y = captured(lambda: forward(*devices))
-    host_y = torch.empty(device_y.shape).pin_memory()
+    host_y = torch.empty(_rehearsed(lambda: forward(*devices)).shape).pin_memory()
+    capture = cache(lambda: captured(lambda: forward(*devices)))
     uploads = list(zip(arrays, [host.numpy() for host in hosts], hosts, devices, strict=True))
     array_y = host_y.numpy()
 
-    def call(_weights: object = (net, forward)) -> Array:
+    def call() -> Array:
+        graph, device_y = capture()
         for x, array_x, host_x, device_x in uploads:
             np.copyto(array_x, x)
             device_x.copy_(host_x, non_blocking=True)
