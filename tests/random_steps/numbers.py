@@ -50,6 +50,8 @@ def other_scale(g, x):
             y = g.add("Mul", x, unit)
         for _ in range(g.pick(1, 2, 3)):
             y = g.pick(product, product, convolution, mobile_block, pool, unary, transpose)(g, y)
+            # ONNX Runtime takes 1 from an exponential, which leaves no digits of a tiny number.
+            need(unit > 1 or g.nodes[-1].op_type != "Elu")
     return g.add("Div", y, unit)
 
 
