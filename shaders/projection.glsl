@@ -55,6 +55,8 @@ SliceB staged_pixels(int first_pixel, int slice) {
     HALF halves[VECTORS_B][LIMBS][LANES];
     [[unroll]] for (int v = 0; v < VECTORS_B; v++) {
         ivec2 slot = slot_B(v) + ivec2(first_pixel, slice * (FRAGMENT.z / LANES));
+        // Later rows hold the window's input, whose padding may be infinite and cause a redo.
+        if (REGION_PIXELS % FRAGMENT.x != 0) slot.x = min(slot.x, REGION_PIXELS - 1);
         float values[LANES];
         [[unroll]] for (int lane = 0; lane < LANES; lane += 4) {
             int quad = (slot.y * LANES + lane) / 4;
