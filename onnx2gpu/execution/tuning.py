@@ -46,9 +46,9 @@ class Tuner:
 
     def tune(self, plan: Planner, workspace: Workspace) -> Tuned:
         """The fastest tiles, after timing those that no earlier run has."""
-        choices = {choice.key: choice for choice in plan({}).choices if choice}
-        winners = {key: winner for key in choices if (winner := self.winner(key))}
-        untried = {key: choice for key, choice in choices.items() if key not in winners}
+        winners, untried = self._known(plan({}))
+        if winners and untried:  # A tile can change what the next kernel reads, as of partial sums.
+            winners, untried = self._known(plan(winners))
         rounds = min(ROUNDS, max((len(c.candidates) for c in untried.values()), default=0))
         trials = [
             winners | {key: _candidate(choice, number) for key, choice in untried.items()}
@@ -89,6 +89,12 @@ class Tuner:
     def winner(self, key: str) -> str | None:
         data = cache.read("tuning", self._device.identity + key)
         return None if data is None else data.decode()
+
+    def _known(self, candidate: Candidate) -> tuple[Tuned, dict[str, Choice]]:
+        """The stored winners of its kernels, and the choices that have none."""
+        choices = {choice.key: choice for choice in candidate.choices if choice}
+        winners = {key: winner for key in choices if (winner := self.winner(key))}
+        return winners, {key: choice for key, choice in choices.items() if key not in winners}
 
 
 def _candidate(choice: Choice, number: int) -> str:
