@@ -20,6 +20,8 @@ _COPY_THREADS = min(CORES, 4)
 """Four fill the bus, and more are slower."""
 _HEAD_START_BYTES = 384 << 10
 """What the caller copies while the others wake, so that it need not sleep at the end."""
+_SUBMITTING_BYTES = 128 << 10
+"""What each of the others copies while the caller acts on the copy before."""
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -72,7 +74,7 @@ def in_parallel(
 
 def copy(target: Array, source: Array) -> None:
     """Copy between arrays of one shape, on several threads if they are large."""
-    copy_in_turn([(target, source)], bool)
+    copy_in_turn([(target, source)], lambda _: None)
 
 
 def copy_in_turn(pairs: Sequence[tuple[Array, Array]], copied: Callable[[int], object]) -> None:
@@ -84,7 +86,7 @@ def copy_in_turn(pairs: Sequence[tuple[Array, Array]], copied: Callable[[int], o
     inboxes = _inboxes()[:helpers] if helpers > 0 else []
     try:
         shares = [
-            _hand_out(target, source, inboxes, _LATER_BYTES if number else _HEAD_START_BYTES)
+            _hand_out(target, source, inboxes, -_SUBMITTING_BYTES if number else _HEAD_START_BYTES)
             for number, (target, source) in enumerate(pairs)
         ]
         for count, (target, source, handed) in enumerate(shares, 1):
@@ -99,9 +101,6 @@ def copy_in_turn(pairs: Sequence[tuple[Array, Array]], copied: Callable[[int], o
         raise
 
 
-_LATER_BYTES = -(128 << 10)
-
-
 def _hand_out(
     target: Array, source: Array, inboxes: Sequence["SimpleQueue[_Piece]"], extra_bytes: int
 ) -> tuple[Array, Array, list["_Piece"]]:
@@ -114,7 +113,7 @@ def _hand_out(
         target, source = target[0], source[0]
     end = len(source)
     step = end * (source.nbytes - extra_bytes) // (source.nbytes * (len(inboxes) + 1))
-    handed = []
+    step, handed = min(max(step, 0), end // len(inboxes)), []
     for inbox in inboxes:
         handed.append(_Piece(target[end - step : end], source[end - step : end]))
         inbox.put(handed[-1])
