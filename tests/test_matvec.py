@@ -1,10 +1,14 @@
 """Products of a few rows, alone and with the normalisation and the gate around them."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from onnx2gpu.planner.costs import matvec as costs
+from onnx2gpu.targets import target_for
+from onnx2gpu_runtime.capabilities import Capabilities
 from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import case, configurations, const, node, normal, table, uniform
 from tests.planning import kernels_of, pick_tiles
@@ -106,3 +110,10 @@ def test_the_tiles_of_a_gpu(monkeypatch, rank):
     monkeypatch.setattr(device, "capabilities", replace(device.capabilities, software=False))
     pick_tiles(monkeypatch, lambda _, candidates: candidates[rank % len(candidates)])
     ours(quantized(RMS, 320, 37)).check()
+
+
+@pytest.mark.parametrize("subgroup", [4, 8, 16, 32, 64, 128])
+def test_every_size_of_subgroup_has_a_tile_for_short_rows(subgroup):
+    target = target_for(Capabilities(subgroup_size=subgroup))
+    for rows, vectors, products in itertools.product(range(1, 9), (1, 2, 9, 40), (1, 2)):
+        assert costs.candidates(costs.Problem(rows, 17, vectors, 32, products, 0), target)

@@ -48,6 +48,8 @@ class Problem(NamedTuple):
 def candidates(problem: Problem, target: Target) -> list[MatvecTile]:
     capabilities = target.capabilities
     subgroup = capabilities.subgroup_size or 1
+    workers = [subgroup * n for n in (1, 2, 3, 4, 6, 7, 8, 12, 16)]
+    fewest = next(n for n in workers if n >= 4 * problem.rows)
 
     def fits(tile: MatvecTile) -> bool:
         iterations = ceil_div(problem.vectors, tile.workers)
@@ -56,7 +58,7 @@ def candidates(problem: Problem, target: Target) -> list[MatvecTile]:
             tile.columns <= min(subgroup, MAX_COLUMNS // problem.products)
             and problem.rows * tile.columns <= tile.workers
             and tile.threads <= min(capabilities.max_threads, 512)
-            and (tile.workers < problem.vectors + subgroup or tile.workers <= 4 * problem.rows)
+            and (tile.workers < problem.vectors + subgroup or tile.workers <= fewest)
             and tile.batch <= iterations
             and problem.products * problem.rows * tile.columns <= MAX_SUMS
             and (problem.fetched_words(tile) <= MAX_FETCHED_WORDS or is_least)
@@ -64,7 +66,6 @@ def candidates(problem: Problem, target: Target) -> list[MatvecTile]:
 
     if capabilities.software:  # where small shaders compile sooner
         return [MatvecTile(4, ceil_div(4 * max(problem.rows, 4), subgroup) * subgroup, 2, 1)]
-    workers = [subgroup * n for n in (1, 2, 3, 4, 6, 7, 8, 12, 16)]
     options = itertools.product((4, 8, 16), workers, (1, 2, 4), (1, 2, 4))
     return sorted(
         filter(fits, itertools.starmap(MatvecTile, options)),
