@@ -137,6 +137,9 @@ def _shared_by_workgroups(
     fitting = [x for x in candidates if _fits(regions_of(producer, x), producer)]
     if not fitting:
         return None
+    # Tuning times each kernel alone, and would not see what more shares cost their reader.
+    most = hint(regions_of(producer, fitting[0]).groups)
+    fitting = [x for x in fitting if hint(regions_of(producer, x).groups) <= most]
     # The tile says how many shares there are, so it cannot wait for the tiling pass.
     choice = tiling.choose(Ranked(problem, fitting), producer.options)
     regions, (terms,), axis = regions_of(producer, choice.taken), node.inputs, node.axes[0]
