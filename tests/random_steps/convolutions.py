@@ -81,8 +81,8 @@ def windowed(g, x):
 
 @step(7)
 def mobile_block(g, x):
-    """At times with a squeeze-and-excite, and at times with a projection."""
-    y = windowed(g, x)
+    """At times with a squeeze-and-excite, which fuses further for one image, or a projection."""
+    y = windowed(g, g.add("Slice", x, [0], [1], [0], exact=True) if g.chance(0.4) else x)
     if g.chance(0.5):
         squeezed = g.add("GlobalAveragePool", y)
         squeezed = g.pick(unary, binary)(g, squeezed) if g.chance(0.2) else squeezed
