@@ -1,6 +1,19 @@
 // A workgroup computes one tile of a product, or its share of that tile's K.
 
+{% set has_moments = joins or takes %}
+{% if has_moments %}
+// What the epilogue and `product_moments.glsl` pass to each other.
+float kept[{{ engine.lanes }}];
+bool is_kept;
+{% for join in joins %}
+float planes{{ loop.index0 }}[3][1];
+{% endfor %}
+
+{% endif %}
 {% include "tile.glsl" %}
+{% if has_moments %}
+{% include "product_moments.glsl" %}
+{% endif %}
 
 const int SPLITS = {{ tile.splits }};
 
@@ -14,11 +27,23 @@ void prefetch_epilogue(int item, ivec2 corner, int pass) {
     }
 }
 
+void finish_vector(int item, ivec2 corner, int pass, int i, T totals[LANES], Words_store words) {
+    ivec2 position = result_position(corner, pass, i);
+    if (!has_result(i)) return;
+{% if has_moments %}
+    before_store(position.x - corner.x);
+{% endif %}
+    store(item, position.x, position.y, totals, words);
+{% if takes %}
+    after_store(item, position);
+{% endif %}
+}
+
 void finish(int item, ivec2 corner, int pass, int i, T totals[LANES]) {
     ivec2 position = result_position(corner, pass, i);
     Words_store words =
         PREFETCHES ? epilogue_words[i] : prefetch_store(item, position.x, position.y);
-    if (has_result(i)) store(item, position.x, position.y, totals, words);
+    finish_vector(item, corner, pass, i, totals, words);
 }
 
 {% if engine.rolls_epilogue %}
@@ -30,8 +55,7 @@ void finish_in_turn(int item, ivec2 corner, int pass) {
     [[dont_unroll]] for (int i = 0; i < RESULTS; i++) {
         ivec2 next = result_position(corner, pass, min(i + 1, RESULTS - 1));
         Words_store next_words = prefetch_store(item, next.x, next.y);
-        if (has_result(i)) store(item, position.x, position.y, staged_totals(result_slot(i)), words);
-        position = next;
+        finish_vector(item, corner, pass, i, staged_totals(result_slot(i)), words);
         words = next_words;
     }
 }
@@ -58,7 +82,6 @@ void store_partial(int pass, int i, T totals[LANES]) {
 }
 
 void join_splits(int tile, int item, ivec2 corner) {
-    if (!arrives_last(tile, SPLITS)) return;
     for (int pass = 0; pass < PASSES; pass++) {
         prefetch_epilogue(item, corner, pass);
         T totals[RESULTS][LANES];
@@ -77,6 +100,9 @@ void join_splits(int tile, int item, ivec2 corner) {
 {% endif %}
 // A small tile has registers to spare for the epilogue's operands from the start.
 const bool EARLY = SPLITS == 1 && RESULTS * PASSES <= min(4, {{ core.prefetched_results }});
+{% if joins %}
+const bool EARLY_PARTS = EARLY && {{ early_parts | lower }};
+{% endif %}
 
 void finish_band(int item, ivec2 corner, ivec3 warp, int pass) {
     if (pass > 0) barrier();
@@ -88,6 +114,10 @@ void finish_band(int item, ivec2 corner, ivec3 warp, int pass) {
     }
 {% endif %}
     if (SPLITS == 1 && (pass > 0 || !EARLY)) prefetch_epilogue(item, corner, pass);
+{% if joins %}
+    if (pass == 0 && !EARLY_PARTS) fetch_parts(item, corner);
+    if (pass == 0) join_parts();
+{% endif %}
     barrier();
     [[{{ unroll_on_gpu }}]] for (int i = 0; i < RESULTS; i++) {
 {% if split_k %}
@@ -109,6 +139,9 @@ void run() {
     ivec3 warp = own_warp();
 
     if (EARLY) prefetch_epilogue(item, corner, 0);
+{% if joins %}
+    if (EARLY_PARTS) fetch_parts(item, corner);
+{% endif %}
     multiply_steps(
         item, corner, warp, quotient(split * STEPS, SPLITS), quotient((split + 1) * STEPS, SPLITS));
     // Written out: if a driver kept this as a loop, the sums would move from registers to memory.
@@ -116,6 +149,10 @@ void run() {
     finish_band(item, corner, warp, {{ pass }});
 {% endfor %}
 {% if split_k %}
+    if (!arrives_last(tile, SPLITS)) return;
     join_splits(tile, item, corner);
+{% endif %}
+{% if takes == "columns" %}
+    after_tile(tile_row, corner);
 {% endif %}
 }

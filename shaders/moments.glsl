@@ -7,42 +7,28 @@ vec3 merge_moments(vec3 a, vec3 b) {
     return vec3(count, a.y + shift, a.z + b.z + (gap * a.x) * shift);
 }
 
-// Welford's update. Lanes that run across rows share one count, and so one division.
-void accumulate0(int row, int first_column) {
-    vec3 totals[LANES];
-    [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[lane] = vec3(0);
-    for (int start = 0; start < COLUMNS; start += BATCH * WORKERS * SPLITS) {
-        [[unroll]] for (int i = 0; i < BATCH; i++) {
-            int column = start + i * WORKERS * SPLITS + first_column;
-            float values[LANES] = load_values(row, min(column, COLUMNS - 1));
-            float exists[LANES] = load_ones(row, min(column, COLUMNS - 1));
-            [[unroll]] for (int first = 0; first < LANES; first += WIDTH) {
-                float before = totals[first].x;
-                float added = column < COLUMNS ? exists[first] : 0.0;
-                float share = added / (before + 1.0);
-                [[unroll]] for (int lane = first; lane < first + WIDTH; lane++) {
-                    float gap = values[lane] - totals[lane].y;
-                    totals[lane].x = before + added;
-                    totals[lane].y += gap * share;
-                    totals[lane].z += gap * (before * share) * gap;
-                }
-            }
-        }
-    }
-    [[unroll]] for (int lane = WIDTH; lane < LANES; lane++) {
-        totals[0] = merge_moments(totals[0], totals[lane]);
-    }
-    [[unroll]] for (int i = 0; i < WIDTH; i++) reduced0[i] = totals[i];
+// Welford's update, for a value that is `added` once or not at all to so many `before` it.
+vec3 with_value(vec3 moments, float before, float added, float value) {
+    float gap = value - moments.y, share = added / (before + 1.0);
+    return vec3(before + added, moments.y + gap * share, moments.z + gap * (before * share) * gap);
 }
 
-void store(int row) {
-    float means[WIDTH], variances[WIDTH], is_rounded[WIDTH];
-    [[unroll]] for (int i = 0; i < WIDTH; i++) {
-        means[i] = reduced0[i].y;
-        variances[i] = reduced0[i].z / reduced0[i].x;
-        is_rounded[i] = {{ 1.0 if reads_rounded else 0.0 }};
-    }
-    store_plane(row, 0, means);
-    store_plane(row, 1, variances);
-    store_plane(row, 2, is_rounded);
+// In memory, they are padded to a vector.
+float[4] to_words(vec3 moments) { return float[4](moments.x, moments.y, moments.z, 0.0); }
+
+vec3 from_words(float words[4]) { return vec3(words[0], words[1], words[2]); }
+
+{% for join in joins | default([]) %}
+// The mean, the variance and the scale.
+vec3 planes_of{{ loop.index0 }}(vec3 moments) {
+    float variance = moments.z / moments.x{{ "" if join.is_centred else " + moments.y * moments.y" }};
+    return vec3(moments.y, variance, 1.0 / sqrt(variance + {{ join.epsilon }}));
 }
+
+// The squared error that rounding leaves a row with, as `row_errors` in precision.py gives it.
+float rounding_error{{ loop.index0 }}(vec3 planes) {
+    vec2 errors = vec2({{ "planes.x" if join.is_centred else 0 }}, {{ join.smallest_normal }}) * planes.z;
+    return dot(errors, errors) / {{ join.max_offset ** 2 }}.0;
+}
+
+{% endfor %}

@@ -22,7 +22,7 @@ const int NEIGHBOURS = clamp(SUBGROUP / WORKER_STRIDE, 1, WORKERS);
 
 {{ functions }}
 {% if of_moments %}
-{% include "moments.glsl" %}
+{% include "reduce_moments.glsl" %}
 {% endif %}
 {% for stage in stages %}
 {% set n = loop.index0 %}

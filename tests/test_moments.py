@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnx2gpu.graph.reduction import Moments
+from onnx2gpu.planner.kernels import convolution
 from onnx2gpu.planner.kernels.reduce import rows_of
 from tests.oracle import check, configurations, const, formula, node, normal
 from tests.planning import kernels_of
@@ -26,12 +26,54 @@ def as_pytorch_exports(x):
     return node("Reshape", y, node("Shape", x))
 
 
+def families(result):
+    return [kernel.family for kernel in kernels_of(result)]
+
+
+def wide(images=1, side=48, channels=32, kernel=3, x=None):
+    weights = const(normal(channels, 32, kernel, kernel, scale=0.1))
+    x = normal(images, 32, side, side) if x is None else x
+    y = node("Conv", x, weights, pads=[kernel // 2] * 4)
+    return node("GroupNormalization", y, *[const(normal(channels))] * 2, num_groups=4)
+
+
+def upsampled(side):
+    scales = [1.0, 1.0, 2.0, 2.0]
+    return node(
+        "Resize", normal(1, 32, side, side), None, scales, nearest_mode="round_prefer_floor"
+    )
+
+
 @pytest.mark.parametrize("spelling", [group_norm, as_pytorch_exports])
-def test_statistics_read_the_tensor_once_in_vectors_of_channels(spelling):
-    convolution, *others, _ = kernels_of(spelling(features()))
-    (reader,) = (x for x in others if convolution.result in x.operands)
-    assert isinstance(reader.result, Moments)
+def test_a_product_takes_the_moments_of_its_channels(spelling):
+    assert families(spelling(features())) == ["matmul", "join rounded", "elementwise"]
+
+
+@pytest.mark.parametrize(
+    "result",
+    [wide(2, 256), wide(2, 32, kernel=1), wide(x=upsampled(16))],
+    ids=["halo", "batch", "phases"],
+)
+def test_the_tensor_is_read_only_to_normalise_it(result):
+    assert "moments" not in families(result)
+
+
+def test_tiles_that_span_images_leave_it_to_a_pass_in_vectors_of_channels():
+    (reader,) = (x for x in kernels_of(wide(2, 33, kernel=1)) if x.family == "moments")
     assert rows_of(reader).width == 8
+
+
+@pytest.mark.slow
+@configurations("fp16", "fp32")
+@pytest.mark.parametrize(
+    "result",
+    [wide(2, 27, 40), wide(2, 32, kernel=1), wide(2, 33, kernel=1), wide(x=upsampled(13))],
+    ids=["halo", "batch", "own-pass", "phases"],
+)
+def test_values(result, precision, monkeypatch):
+    for threshold in ("MIN_PRODUCTS_PER_CORE", "MIN_PIXELS"):
+        monkeypatch.setattr(convolution, threshold, 0)
+    check(result, precision=precision)
 
 
 @configurations("fp16", "no-subgroups")

@@ -102,7 +102,7 @@ def dispatches(model: Model, feed: Feed, options: Options) -> Iterator[tuple[Ker
     )
     trace.arguments.seal(True, is_first=True)
     for stage in assemble(trace, frozenset(body.outputs[:1]), options)[1].stages:
-        yield from stage
+        yield from ((spec, code) for spec, code in stage if spec)
 
 
 def main(gpu: str, precision: str, *names: str) -> None:

@@ -127,6 +127,11 @@ class Function:
         arguments = ", ".join(map(self._value, (word, zero, scale)))
         self._finish("uvec4", f"return halves_of_nibbles({arguments});")
 
+    def keeps(self, value: Value, mask: Mask) -> None:
+        """Leave the lanes in the template's `kept`, and in `is_kept` whether the vector exists."""
+        self._each_lane.append(f"kept[lane] = {self._value(value)};")
+        self._before.append(f"is_kept = {self._mask(mask)};")
+
     def stores(
         self,
         value: Value,

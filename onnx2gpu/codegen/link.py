@@ -14,8 +14,8 @@ from onnx2gpu.planner.storage import GrowingLayout, Storage
 from onnx2gpu_runtime.capabilities import Capabilities
 from onnx2gpu_runtime.plan import GRANULE, Binding, Buffer, Caches, Dispatch, Plan, Role
 
-Stage = Sequence[tuple[KernelSpec, Code]]
-"""Dispatches with no barrier between them."""
+Stage = Sequence[tuple[KernelSpec | None, Code]]
+"""Dispatches with no barrier between them. A prefetch computes no kernel."""
 
 _LEAST_BYTES, _LEAST_OPERATIONS = 1 << 16, 1 << 27
 """Live sizes count as at least this much, which is too little to matter."""
@@ -40,10 +40,11 @@ def link(
     plan = Plan(
         buffers=tuple(Buffer(x.role, x.dtype, x.weight) for x in numbers),
         dispatches=tuple(
-            Dispatch(code.shader, _bindings(code.uses, numbers), barrier, code.template, spec.nodes)
+            Dispatch(code.shader, _bindings(code.uses, numbers), barrier, code.template, nodes)
             for stage in stages
             for position, (spec, code) in enumerate(stage)
             for barrier in [position == 0 and stage is not stages[0]]
+            for nodes in [spec.nodes if spec else ()]
         ),
         inputs=tuple(numbers[x] for x in [*inputs, *[SIZES] * bool(live)]),
         outputs=tuple(numbers[x] for x in outputs),

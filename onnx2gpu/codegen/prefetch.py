@@ -1,8 +1,7 @@
 """Brings weights into the cache ahead of their kernels, during stages that leave memory idle."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from onnx2gpu.codegen.link import Stage
 from onnx2gpu.codegen.source import Code, Source
@@ -23,18 +22,18 @@ _THREADS, _LOADS = 256, 8
 
 
 def with_prefetches(stages: list[Stage], target: Target) -> list[Stage]:
+    if not target.cache.prefetch:
+        return stages
     weights = [list(_weights(stage)) for stage in stages]
-    total = sum(hint(x.nbytes) for x in {x for own in weights for x in own})
-    if not target.cache.prefetch or total <= target.cache.size:
+    if sum(hint(x.nbytes) for x in {x for own in weights for x in own}) <= target.cache.size:
         return stages
     extended = list(stages)
     for number in (number for number, own in enumerate(weights) if not own):
-        following = stages[number + 1 : number + 1 + LOOKAHEAD]
-        if amounts := _next_weights(following, target.cache.prefetch):
-            # It computes no node, so profiles list it under those that it runs beside.
-            (spec, _), *_ = stages[number]
-            prefetch = replace(spec, choice=None), _write(amounts, target.capabilities)
-            extended[number] = [*stages[number], prefetch]
+        # Up to the next stage that can prefetch.
+        following = takewhile(weights.__getitem__, range(number + 1, len(stages))[:LOOKAHEAD])
+        wanted = (weights[x] for x in following if _gains(stages[x]))
+        if amounts := _amounts(wanted, target.cache.prefetch):
+            extended[number] = [*stages[number], (None, _write(amounts, target.capabilities))]
     return extended
 
 
@@ -50,16 +49,15 @@ def _gains(stage: Stage) -> bool:
     return sum(hint(code.operations) for _, code in stage) >= LEAST_OPERATIONS
 
 
-def _next_weights(stages: Sequence[Stage], budget: int) -> dict[Storage, int]:
-    """How many of the first bytes of each to read, up to the next stage that can prefetch."""
+def _amounts(wanted: Iterable[list[Storage]], budget: int) -> dict[Storage, int]:
+    """How many of the first bytes of each to read."""
     amounts: dict[Storage, int] = {}
-    for stage in itertools.takewhile(_gains, stages):
-        weights = list(_weights(stage))
-        wanted = sum(hint(x.nbytes) for x in weights)
-        if not wanted or budget <= 0 or len(amounts) + len(weights) > MOST_WEIGHTS:
+    for weights in wanted:
+        if budget <= 0 or len(amounts) + len(weights) > MOST_WEIGHTS:
             break
-        amounts |= {x: hint(x.nbytes) * min(budget, wanted) // wanted for x in weights}
-        budget -= wanted
+        total = sum(hint(x.nbytes) for x in weights)
+        amounts |= {x: hint(x.nbytes) * min(budget, total) // total for x in weights}
+        budget -= total
     return {x: nbytes for x, nbytes in amounts.items() if nbytes >= GRANULE}
 
 

@@ -32,9 +32,8 @@ class Dump:
             for spec, code in stage:
                 name = f"shaders/{len(files)}-{code.template}.comp"
                 name = files.setdefault(code.shader.source, name)
-                schedule.append(
-                    f"  kernel {numbers[spec.storage]}: {name}, {code.groups} workgroups"
-                )
+                kernel = f"kernel {numbers[spec.storage]}" if spec else code.template
+                schedule.append(f"  {kernel}: {name}, {code.groups} workgroups")
         _write(folder / "4-schedule.txt", schedule)
         for source, name in files.items():
             _write(folder / name, source.splitlines())

@@ -111,7 +111,7 @@ class SegmentCompiler:
             prepared = Variant(segment).prepare(values)
             assert prepared
             variant, numbers, arguments = prepared
-            choices = [spec.choice for stage in compilation.stages for spec, _ in stage]
+            choices = [x.choice if x else None for stage in compilation.stages for x, _ in stage]
             return Candidate(
                 variant.plan, numbers.extents, variant.inputs(arguments, numbers), choices
             )

@@ -88,6 +88,16 @@ def _last_writer(axis: int, shape: Lengths, targets: Array) -> Array:
     return found
 
 
+def _weigh_columns(matrix: Array, factors: Array) -> Any:
+    # Unlike BLAS, it adds in the same order with any number of threads.
+    return np.einsum("nk,k", matrix, np.broadcast_to(factors, matrix.shape[1:]))
+
+
+def _sum_rows_in_half(matrix: Array) -> Any:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return matrix.astype(np.float16).sum(1, np.float64)
+
+
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "stored": np.asarray,
     "elementwise": _elementwise,
@@ -101,6 +111,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "reduce": _reduce,
     "reduce sizes": _reduce_sizes,
     "last writer": _last_writer,
+    "scale columns": lambda matrix, gains: matrix * gains,
+    "weigh columns": _weigh_columns,
+    "sum rows in half": _sum_rows_in_half,
     "words": lambda array: np.ascontiguousarray(array).view("<u4"),
 }
 """Those that shape arithmetic can reach work on object arrays of formulas too."""

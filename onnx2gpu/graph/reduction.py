@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
-from onnx2gpu.graph.dtypes import FLOAT32, INT32, INT64, DType, highest, is_float, lowest
-from onnx2gpu.graph.movement import iota, narrow, normal_axis, reindex, reshape
+from onnx2gpu.graph.dtypes import INT32, INT64, DType, highest, is_float, lowest
+from onnx2gpu.graph.movement import iota, narrow, normal_axis, reshape
 from onnx2gpu.graph.scalars import is_defined
 from onnx2gpu.graph.sizes import product, same
 from onnx2gpu.graph.tensor import (
@@ -32,30 +32,6 @@ class Reduce(Tensor):
     def __init__(self, combiner: Combiner, x: Tensor, axes: tuple[int, ...]) -> None:
         super().__init__((1 if i in axes else n for i, n in enumerate(x.shape)), x.dtype, x)
         self.combiner, self.axes = combiner, axes
-
-
-class Moments(Tensor):
-    """Statistics of its input along some axes, taken in one pass and stacked on a new axis."""
-
-    PLANES = 3
-
-    def __init__(self, x: Tensor, axes: tuple[int, ...]) -> None:
-        kept = (1 if i in axes else n for i, n in enumerate(x.shape))
-        super().__init__((self.PLANES, *kept), FLOAT32, x)
-        self.axes = axes
-
-    @property
-    def means(self) -> Tensor:
-        return narrow(self, 0, 0, 1)
-
-    @property
-    def variances(self) -> Tensor:
-        return narrow(self, 0, 1, 1)
-
-    @property
-    def is_rounded(self) -> Tensor:
-        """Whether its kernel read values that the plan had rounded to half."""
-        return reindex(self, (), lambda _: (2, *[0] * (self.rank - 1))) > 0
 
 
 class Softmax(Elementwise):

@@ -13,7 +13,7 @@ from onnx2gpu.graph.reduction import Reduce
 from onnx2gpu.graph.rewrites.attention import fuse_attention
 from onnx2gpu.graph.rewrites.codes import compute_on_codes
 from onnx2gpu.graph.rewrites.masks import narrow_masks
-from onnx2gpu.graph.rewrites.moments import by_channel, gather_moments
+from onnx2gpu.graph.rewrites.moments import by_channel, take_moments
 from onnx2gpu.graph.rewrites.pools import pool_small_images
 from onnx2gpu.graph.rewrites.rewriter import rewrite
 from onnx2gpu.graph.scattering import checked
@@ -21,7 +21,7 @@ from onnx2gpu.graph.sizes import hint, product, same
 from onnx2gpu.graph.tensor import Tensor, constant
 from onnx2gpu.planner.fusion.epilogues import can_revisit_rows
 from onnx2gpu.planner.kernels import attention, convolution, decode, fma_attention
-from onnx2gpu.planner.mma import integers
+from onnx2gpu.planner.mma import engine_for, fragments, integers
 from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.capabilities import Capabilities
 
@@ -32,6 +32,9 @@ SHORT_GROUP = 4096
 """The most elements in a group of channels that one workgroup normalises."""
 MIN_BINDINGS = 32
 """For attention and for matrix-vector products, whose operands are never stored to save any."""
+MAX_FOLDED_PRODUCTS_PER_CORE = 1 << 23
+"""A larger product loses more in its epilogue, and in weights that no norm has prefetched, than
+the norm's dispatch costs."""
 _OTHER_BINDINGS = 3
 """Of a lookup: the data, the result and the status."""
 
@@ -39,8 +42,9 @@ _OTHER_BINDINGS = 3
 def legalize(outputs: Sequence[Tensor], options: Options) -> list[Tensor]:
     chosen = compute_on_codes(outputs, partial(_has_integer_kernel, options))
     fused = narrow_masks(fuse_attention(chosen, partial(_has_attention_kernel, options)))
-    gathered = gather_moments(fused, partial(_needs_moments, options.capabilities))
-    return rewrite(pool_small_images(gathered), partial(_legal, options))
+    is_long = partial(_needs_moments, options.capabilities)
+    normalized = take_moments(fused, is_long, partial(_may_fold, options))
+    return rewrite(pool_small_images(normalized), partial(_legal, options))
 
 
 def _has_integer_kernel(options: Options, node: CodeProduct) -> bool:
@@ -53,10 +57,21 @@ def _has_integer_kernel(options: Options, node: CodeProduct) -> bool:
 
 def _needs_moments(capabilities: Capabilities, total: Reduce) -> bool:
     """One workgroup is soon too slow for a row of several channels, whose loads are gathers."""
-    source, axes = by_channel(total)
-    row = hint(total.inputs[0].size) // hint(total.size)
-    is_group = row > hint(product(source.shape[axis] for axis in axes))
+    *_, group = by_channel(total.inputs[0], total.axes)
+    row, is_group = hint(total.inputs[0].size) // hint(total.size), group > 1
     return (is_group and row > SHORT_GROUP) or not can_revisit_rows(total, capabilities)
+
+
+def _may_fold(options: Options, node: MatMul, norm: Sequence[Tensor]) -> bool:
+    """A decoder's steps normalise their own rows, and read the same weights as its prompts."""
+    capabilities, origins = options.capabilities, [x.origin for x in (*norm, node)]
+    return (
+        not options.is_decoder
+        and capabilities.max_bindings >= MIN_BINDINGS
+        and all(options.in_half(x.dtype, origins) for x in (norm[0], node))
+        and engine_for(node, True, capabilities).multiplies_halves
+        and fragments.count(node) <= MAX_FOLDED_PRODUCTS_PER_CORE * options.target.cores
+    )
 
 
 def _has_attention_kernel(options: Options, scores: MatMul, result: MatMul) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from onnx2gpu.graph.tensor import Tensor, ancestry
 from onnx2gpu.planner.fusion import fuse
 from onnx2gpu.planner.layout import place
+from onnx2gpu.planner.moments import share_moments
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.rules import merge
 from onnx2gpu.planner.rules.reach import gather_reach
@@ -19,4 +20,4 @@ def plan_kernels(outputs: Mapping[Tensor, Role], options: Options) -> list[Kerne
     fusion = fuse(order, outputs, options)
     placed = place(fusion, outputs, options)
     merged = gather_reach(merge(placed))
-    return choose_tiles(merged)
+    return share_moments(choose_tiles(merged))

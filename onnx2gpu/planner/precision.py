@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32
 from onnx2gpu.graph.half import SMALLEST_NORMAL
-from onnx2gpu.graph.reduction import Moments, Reduce
-from onnx2gpu.graph.sizes import product, same, same_shape
-from onnx2gpu.graph.tensor import Constant, Elementwise, Tensor, cast, where
+from onnx2gpu.graph.reduction import Reduce
+from onnx2gpu.graph.rewrites.norms import epsilon_after
+from onnx2gpu.graph.sizes import product, same_shape
+from onnx2gpu.graph.tensor import Elementwise, Tensor, cast, where
 from onnx2gpu.planner.fusion.partition import INLINE
 from onnx2gpu.planner.storage import Storage
 from onnx2gpu_runtime.plan import Role
@@ -34,37 +35,32 @@ def row_errors(body: Sequence[Tensor], operands: Mapping[Tensor, Storage]) -> Te
 
     It is 1 at the limit of what is acceptable.
     """
-    moments = [x for x in operands if isinstance(x, Moments)]
-    if not (moments or reads_rounded(operands)):
+    if not reads_rounded(operands):
         return None
     sums = (x for x in body if isinstance(x, Reduce) and x.combiner == "add")
     floats = (x for x in sums if x.dtype in (FLOAT16, FLOAT32))
-    if not (errors := [error for x in floats for error in _errors(x, body, bool(moments))]):
-        return None
-    error = functools.reduce(operator.add, errors)
-    return error if reads_rounded(operands) else where(moments[0].is_rounded, error, 0)
+    errors = [error for x in floats for error in _errors(x, body)]
+    return functools.reduce(operator.add, errors) if errors else None
 
 
 def reads_rounded(operands: Mapping[Tensor, Storage]) -> bool:
     return any(x.dtype == FLOAT16 and x.role is Role.SCRATCH for x in operands.values())
 
 
-def _errors(total: Reduce, body: Sequence[Tensor], of_moments: bool) -> Iterator[Tensor]:
+def _errors(total: Reduce, body: Sequence[Tensor]) -> Iterator[Tensor]:
     def offset_of(x: Tensor) -> Tensor | None:
         """What is subtracted from each row to give `x`."""
         pair = _arguments(x, "sub", body)
         return cast(pair[1], FLOAT32) if pair and same_shape(pair[1].shape, total.shape) else None
 
     (terms,) = total.inputs
-    if of_moments and (parts := _arguments(terms, "add", body)):
-        _, terms = parts  # The first is the variance within a channel.
     choices = _arguments(terms, "where", body) or [terms]
     for logits in (x for choice in choices for x in _arguments(choice, "exp", body)):
         if (peak := offset_of(logits)) is not None:
             yield where(peak > _MASKED, peak * peak / MAX_LOGIT**2, 0)
     if len(factors := set(_arguments(terms, "mul", body))) == 1:
         variance = cast(total, FLOAT32) / product(terms.shape[axis] for axis in total.axes)
-        epsilon, is_divisor = _after(total, body)
+        epsilon, is_divisor = epsilon_after(total, body)
         # A rounding error is relative to the value, but is no smaller for subnormal ones.
         limit = (variance + epsilon) * MAX_OFFSET**2
         if (mean := offset_of(*factors)) is not None:
@@ -84,20 +80,3 @@ def _uncast(x: Tensor, body: Sequence[Tensor]) -> Tensor:
     while x in body and isinstance(x, Elementwise) and x.function in ("cast", "round_cast"):
         x = x.inputs[0]
     return x
-
-
-def _after(squares: Reduce, body: Sequence[Tensor]) -> tuple[float, bool]:
-    """The epsilon that a sum of squares is given, and whether the kernel then divides by it."""
-    epsilon = 0.0
-    powers: dict[Tensor, int] = {squares: 1}  # The power that turns a value back into a square.
-    for node in body:
-        sources = [x for x in node.inputs if x in powers]
-        if not sources or not isinstance(node, Elementwise):
-            continue
-        if node.function == "pow" or (node.function == "div" and node.inputs[1] in powers):
-            return epsilon, True
-        powers[node] = 2 if node.function == "sqrt" else powers[sources[0]]
-        for x in node.inputs if node.function in ("add", "max") else ():
-            if isinstance(x, Constant) and same(x.size, 1):
-                epsilon += abs(float(x.load().item())) ** powers[node]
-    return epsilon, False

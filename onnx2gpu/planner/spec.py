@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from onnx2gpu.graph.dtypes import FLOAT16, FLOAT32, DType, is_short_float
-from onnx2gpu.graph.sizes import Shape, hint, same
+from onnx2gpu.graph.moments import Moments
+from onnx2gpu.graph.sizes import Shape, Size, hint, same
 from onnx2gpu.graph.tensor import Tensor
 from onnx2gpu.planner.fusion.partition import INLINE
 from onnx2gpu.planner.mma.engine import Engine
@@ -32,6 +33,16 @@ class Placement(NamedTuple):
 
     dtype: DType
     layout: Layout
+
+
+class Partials(NamedTuple):
+    """The moments that a product takes of what it stores, for each tile (see `moments.py`)."""
+
+    storage: Storage
+    span: int
+    """How many neighbouring columns each covers."""
+    row: Size | None = None
+    """If they are of rows and not of columns, where those of an item's row go."""
 
 
 @dataclass(frozen=True)
@@ -168,6 +179,9 @@ class KernelSpec(Kernel):
     """Where it also notes how far its results reach from zero (see `rules/reach.py`)."""
     sums: "KernelSpec | None" = None
     """Sums over its result, of which each workgroup stores a share (`rules/partial_sums.py`)."""
+    partials: Partials | None = None
+    joins: tuple[Moments, ...] = ()
+    """The operands of which it is given partial moments, to join for its own rows."""
 
     @property
     def tile(self) -> Any:
@@ -189,7 +203,9 @@ class KernelSpec(Kernel):
         storages = self.storages
         aliases = tuple(map(storages.index, storages)) if self.merged else ()
         merged = tuple(kernel.form for kernel in self.merged)
-        return super().form, self.storage.form, merged, aliases, self.siblings, bool(self.reach)
+        partials = self.partials and (self.partials.storage.form, *self.partials[1:])
+        extras = bool(self.reach), partials
+        return super().form, self.storage.form, merged, aliases, self.siblings, extras
 
     @property
     def bound_operands(self) -> list[tuple[Tensor, Storage]]:
@@ -202,7 +218,9 @@ class KernelSpec(Kernel):
     def storages(self) -> list[Storage]:
         """All that it names, in an order that kernels of the same form share."""
         inherited = (x for kernel in self.merged for x in kernel.storages)
-        return [*self.operands.values(), self.storage, *inherited, *filter(None, [self.reach])]
+        partials = self.partials.storage if self.partials else None
+        extras = filter(None, [self.reach, partials])
+        return [*self.operands.values(), self.storage, *inherited, *extras]
 
 
 def anchors_of(body: Sequence[Tensor]) -> list[Tensor]:

@@ -21,6 +21,8 @@ def kernel_lines(specs: Sequence[KernelSpec], names: Mapping[Tensor, str]) -> It
             yield f"  writes   shares of {names[sums.result]}: {_storage_text(sums.storage)}"
         if spec.reach:
             yield "  raises   the reach of its result"
+        if spec.partials:
+            yield f"  takes    partial moments: {_storage_text(spec.partials.storage)}"
         if spec.choice:
             yield f"  tile     {spec.tile}" + (f" on {spec.engine.name}" if spec.engine else "")
 

@@ -227,6 +227,10 @@ class Evaluator:
     def masked(self, node: Tensor, position: Position, mask: Mask, fill: float) -> Value:
         return select(mask, self.value(node, position, mask), Number(node.dtype, fill))
 
+    def positions_of(self, node: Tensor) -> list[Position]:
+        """Where a node has been evaluated so far."""
+        return [position for x, position, _ in self._memo if x is node]
+
     def _resolve(self, node: Tensor, position: Position, mask: Mask) -> Value:
         if node in self.provided:
             return self.provided[node]

@@ -29,6 +29,39 @@ def product(g, x):
     return g.add("MatMul", x, g.operand([*batch, depth, columns], depth))
 
 
+@step(6)
+def norm_between_products(g, x):
+    """In each spelling, before or after a residual, and at times with something in its way."""
+    need(x.rank >= 2 and min(x.least))
+    width = g.pick(8, 16, 24, 40, 72, 136, g.length(70, False))
+
+    def dense(y, columns):
+        need(min(y.least))
+        y = g.add("MatMul", y, g.operand([y.fixed(-1), columns], y.fixed(-1)))
+        return g.add("Add", y, g.operand([columns])) if g.chance(0.7) else y
+
+    def normalized(y):
+        gain, shift, spelling = (
+            g.operand([width]),
+            g.operand([width]),
+            g.pick("", "", "", "", "rms"),
+        )
+        if not spelling and g.chance(0.6):
+            return g.add("LayerNormalization", y, gain, g.pick(shift, None), epsilon=0.25)
+        y = y if spelling else g.add("Sub", y, g.add("ReduceMean", y, [-1]))
+        root = g.add("Sqrt", g.add("Add", g.add("ReduceMean", g.add("Mul", y, y), [-1]), 0.25))
+        y = g.add("Div", y, root) if g.chance(0.5) else g.add("Mul", y, g.add("Reciprocal", root))
+        return g.add("Mul", g.add("Add", y, shift) if g.chance(0.3) else y, gain)
+
+    x = dense(x, width)
+    for _ in range(g.pick(1, 1, 2)):
+        y = normalized(x)
+        z = dense(_aside(g, y), width)
+        x = g.add("Add", g.pick(x, y), z) if g.chance(0.7) else z
+        need(x.fixed(-1) == width)
+    return x
+
+
 @step(4)
 def attention(g, x):
     need(x.rank >= 2 and x.least[-1])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.random_graphs import need
-from tests.random_steps.convolutions import convolution
+from tests.random_steps.convolutions import convolution, wide_convolution
 from tests.random_steps.drawing import any_axes, any_axis, step
 
 
@@ -53,7 +53,7 @@ def normalization(g, x):
 def group_norm(g, x):
     """In each spelling, at times with a large mean, and at times not quite one."""
     need(x.rank >= 3 and min(x.least))
-    x = convolution(g, x) if g.chance(0.5) else x
+    x = g.pick(convolution, convolution, wide_convolution)(g, x) if g.chance(0.7) else x
     channels, spelling = x.fixed(1), g.pick("operator", "instance", "means")
     groups = g.pick(*(n for n in range(1, channels + 1) if channels % n == 0))
     if spelling == "operator":

@@ -37,7 +37,7 @@ def write(spec: KernelSpec) -> Iterator[Code]:
         "dilations": (1, *node.geometry.dilations)[-2:],
     }
     rectangles = images * ceil_div(height, tile.height) * ceil_div(width, tile.width)
-    yield render_tiles(source, tile, rectangles, node.size * filters.shape[-1] * 2, parameters)
+    yield render_tiles(spec, source, rectangles, node.size * filters.shape[-1] * 2, parameters)
 
 
 def _write_pixels(

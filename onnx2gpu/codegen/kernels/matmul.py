@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from onnx2gpu.codegen.kernels.moments import write_for_product
 from onnx2gpu.codegen.kernels.operands import Loader, write_loader, write_store
 from onnx2gpu.codegen.small_sums import write_prologue
 from onnx2gpu.codegen.source import Code, Source
@@ -26,19 +27,20 @@ def write(spec: KernelSpec) -> Iterator[Code]:
     parameters = write_tile(spec, source, node, tile) | {"prologue": prologue}
     tiled = round_up(rows, tile.rows), round_up(columns, tile.columns)
     parameters["scatters"] = write_store(spec, source, node, tile.engine.lanes, *tiled)
-    yield render_tiles(source, tile, product(batch), operations(node), parameters)
+    yield render_tiles(spec, source, product(batch), operations(node), parameters)
 
 
 def render_tiles(
-    source: Source, tile: Tile, items: Size, operations: Size, parameters: dict[str, Any]
+    spec: KernelSpec, source: Source, items: Size, operations: Size, parameters: dict[str, Any]
 ) -> Code:
-    rows, columns = parameters["rows"], parameters["columns"]
+    tile, rows, columns = spec.tile, parameters["rows"], parameters["columns"]
     tiles = items * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     bindings = {}
     if tile.splits > 1:
         partials = Storage(Role.SCRATCH, FLOAT32, (tiles, tile.splits, tile.rows, tile.columns))
         bindings = source.split_k(partials, tiles)
     groups = tiles * tile.splits
+    parameters = parameters | write_for_product(spec, source)
     return source.render("matmul", groups, operations=operations, split_k=bindings, **parameters)
 
 

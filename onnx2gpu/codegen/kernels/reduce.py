@@ -9,16 +9,17 @@ from onnx2gpu.codegen.functions import Function
 from onnx2gpu.codegen.small_sums import write_prologue
 from onnx2gpu.codegen.source import Code, Source, whole_subgroup
 from onnx2gpu.graph.dtypes import FLOAT32, INT32, DType
-from onnx2gpu.graph.reduction import Moments, Reduce, identity
+from onnx2gpu.graph.moments import Moments
+from onnx2gpu.graph.reduction import Reduce, identity
 from onnx2gpu.graph.sizes import Size, ceil_div, hint, product, typical
 from onnx2gpu.graph.tensor import Tensor, constant
 from onnx2gpu.planner.costs.reduce import BATCH, MOMENT_WORDS, ReduceTile
 from onnx2gpu.planner.kernels.reduce import revisits_rows, rows_of, subgroup_of
 from onnx2gpu.planner.kernels.rows import Rows
 from onnx2gpu.planner.positions import variable
-from onnx2gpu.planner.precision import reads_rounded, row_errors
+from onnx2gpu.planner.precision import row_errors
 from onnx2gpu.planner.spec import KernelSpec
-from onnx2gpu.planner.storage import Storage
+from onnx2gpu.planner.storage import PLAIN, Storage
 from onnx2gpu.planner.values import Provided, Value
 from onnx2gpu_runtime.plan import Role
 
@@ -104,18 +105,19 @@ def _write_stages(spec: KernelSpec, source: Source, rows: Rows) -> _Written:
 
 
 def _write_moments(spec: KernelSpec, source: Source, rows: Rows) -> _Written:
-    """What `moments.glsl` calls."""
+    """What `reduce_moments.glsl` calls."""
     for name, x in (("ones", constant(1, FLOAT32)), ("values", spec.result.inputs[0])):
         value = spec.evaluator().masked(x, rows.position if x.rank else (), rows.mask, 0)
         _by_column(source, f"load_{name}", rows).returns(value)
-    parameters = ["row", "plane", f"float results[{rows.width}]"]
-    address = spec.storage.address((variable("plane", Moments.PLANES), *rows.result_position))
-    results = Provided(FLOAT32, "results", varies=not rows.along_row)
-    function = Function(source, "store_plane", parameters, rows.result_lane, rows.width)
-    function.stores(results, spec.storage, address, rows.rows.mask)
+    assert isinstance(spec.result, Moments)
+    row = PLAIN.address(rows.result_position, spec.result.kept)
+    address = spec.storage.address((0, 0, row, variable("word", MOMENT_WORDS)))
+    parameters = ["row", "word", f"float words[{rows.width}]"]
+    words = Provided(FLOAT32, "words", varies=not rows.along_row)
+    function = Function(source, "store_word", parameters, rows.result_lane, rows.width)
+    function.stores(words, spec.storage, address, rows.rows.mask)
     stage = Stage("vec3", "vec3(0)", "merge_moments(a, b)", FLOAT32, MOMENT_WORDS)
-    settings = {"stores_rows": False, "checks_rows": False, "of_moments": True}
-    return [stage], {"reads_rounded": reads_rounded(spec.operands), **settings}
+    return [stage], {"stores_rows": False, "checks_rows": False, "of_moments": True}
 
 
 def _by_column(source: Source, name: str, rows: Rows) -> Function:

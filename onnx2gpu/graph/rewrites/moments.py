@@ -1,103 +1,96 @@
-"""Takes the mean and the variance of long rows in one pass, however they were spelled.
+"""Gives a normalisation its statistics from `Moments`, where that saves it a pass or a kernel.
 
 A group norm's rows mix channels with pixels, so no vector runs along or across them in a tensor
-that is channels-last. The pass is therefore by channel, and small sums join those of each group.
+that is channels-last. Its moments are therefore by channel, in groups.
 """
 
 from collections.abc import Callable, Sequence
 
-from onnx2gpu.graph.dtypes import FLOAT32, is_computed_in_float32
-from onnx2gpu.graph.movement import Reshape, replaced, reshape
-from onnx2gpu.graph.reduction import Moments, Reduce
-from onnx2gpu.graph.rewrites.rewriter import rewrite
-from onnx2gpu.graph.sizes import Size, hint, product, same
-from onnx2gpu.graph.tensor import Elementwise, Tensor, ancestry, cast
+from onnx2gpu.graph.moments import MEAN, SCALE, VARIANCE, Moments, Plane, Use
+from onnx2gpu.graph.movement import Reshape, reshape
+from onnx2gpu.graph.reduction import Reduce
+from onnx2gpu.graph.rewrites.norm_folding import MayFold, folding_rules, readers_of
+from onnx2gpu.graph.rewrites.norms import (
+    Norm,
+    find_norms,
+    is_widening,
+    number_of,
+    row_length,
+    users_of,
+)
+from onnx2gpu.graph.rewrites.rewriter import Rule, rewrite_each
+from onnx2gpu.graph.sizes import hint, product, same
+from onnx2gpu.graph.tensor import Tensor, ancestry
 
 MIN_CHANNEL_LENGTH = 16
 """The moments of shorter channels would be nearly as much to read as the tensor."""
 
 
-def gather_moments(outputs: Sequence[Tensor], is_long: Callable[[Reduce], bool]) -> list[Tensor]:
+def take_moments(
+    outputs: Sequence[Tensor], is_long: Callable[[Reduce], bool], may_fold: MayFold
+) -> list[Tensor]:
     """`is_long` tells from a sum whether its rows are too long for one kernel to normalise."""
-    sums: set[Tensor] = set()
-    for squares in ancestry(outputs):
-        if (total := _total_behind(squares)) is not None and is_long(total):
-            sums |= {total, squares}
-    channels_of: dict[Tensor, _Channels] = {}
-
-    def from_moments(node: Tensor) -> Tensor:
-        assert isinstance(node, Reduce)
-        centre = _centre(node)
-        if centre is not None and (channels := channels_of.get(centre.inputs[0])):
-            # With a mean of its own, this kernel need not wait for the other.
-            return channels.squares(centre.with_inputs([channels.total(), centre.inputs[1]]))
-        channels = _Channels(node)
-        channels_of[total := channels.total()] = channels
-        return total
-
-    return rewrite(outputs, from_moments, only=sums) if sums else list(outputs)
+    users = users_of(order := ancestry(outputs))
+    rules: dict[Tensor, Rule] = {}
+    for norm in find_norms(order, users):
+        readers = readers_of(norm, users, outputs, may_fold)
+        total = None if norm.centre is None else norm.centre.inputs[0]
+        if readers or (isinstance(total, Reduce) and is_long(total)):
+            statistics = _Statistics(norm, is_folded=bool(readers))
+            rules |= statistics.rules() | folding_rules(readers, statistics.planes_and_input)
+    return rewrite_each(outputs, rules.get) if rules else list(outputs)
 
 
-def by_channel(total: Reduce) -> tuple[Tensor, tuple[int, ...]]:
-    """What a sum reads before it was reshaped, and the last axes of that which fit in a row."""
-    source = x = total.inputs[0]
-    while isinstance(source, Reshape) or _is_widening(source):
+def by_channel(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...], int]:
+    """A tensor before it was reshaped, the last axes of that which fit in a row, and how often."""
+    while is_widening(x):
+        x = x.inputs[0]
+    source = x
+    while isinstance(source, Reshape) or is_widening(source):
         source = source.inputs[0]
-    if total.axes == tuple(range(total.axes[0], x.rank)):
-        row = product(x.shape[total.axes[0] :])
+    if axes == tuple(range(axes[0], x.rank)):
+        row = product(x.shape[axes[0] :])
         for first in range(source.rank):
             length = product(source.shape[first:])
-            if same(row % length, 0) and hint(length) >= MIN_CHANNEL_LENGTH:
-                return source, tuple(range(first, source.rank))
-    return x, total.axes
+            fits = same(row % length, 0) and isinstance(group := row // length, int)
+            if fits and hint(length) >= MIN_CHANNEL_LENGTH:
+                return source, tuple(range(first, source.rank)), int(group)
+    return x, axes, 1
 
 
-class _Channels:
-    """The moments of the channels in each row of a sum, along the first of its axes."""
+class _Statistics:
+    """Rewrites the sums of one normalisation. The first of them makes the moments."""
 
-    def __init__(self, total: Reduce) -> None:
-        source, axes = by_channel(total)
-        moments = Moments(cast(source, FLOAT32), axes)
-        self.axes = total.axes
-        self.length: Size = product(source.shape[axis] for axis in axes)
-        row = product(total.inputs[0].shape[axis] for axis in total.axes)
-        shape = replaced(total.shape, total.axes[0], row // self.length)
-        self.means = reshape(moments.means, shape)
-        self.variances = reshape(moments.variances, shape)
+    def __init__(self, norm: Norm, is_folded: bool) -> None:
+        self.norm, self.use = norm, Use(norm.epsilon, norm.centre is not None, is_folded)
+        self.planes: list[Tensor] = []
 
-    def total(self) -> Tensor:
-        return self._sum(self.means)
+    def rules(self) -> dict[Tensor, Rule]:
+        norm = self.norm
+        rules: dict[Tensor, Rule] = dict.fromkeys(norm.divisions, self._divided)
+        rules[norm.squares] = self._squares
+        if norm.centre is not None:
+            rules[norm.centre] = self._centre
+        return rules
 
-    def squares(self, centre: Tensor) -> Tensor:
-        deviations = self.means - centre
-        return self._sum(self.variances + deviations * deviations)
+    def planes_and_input(self) -> tuple[Tensor | None, Tensor, Tensor]:
+        return self.planes[MEAN] if self.use.is_centred else None, self.planes[SCALE], self.x
 
-    def _sum(self, means: Tensor) -> Tensor:
-        # A reduction even of one channel, since that is where half precision is checked.
-        return Reduce("add", means, self.axes) * self.length
+    def _take(self, x: Tensor) -> None:
+        squares = self.norm.squares
+        self.x, moments = x, Moments(*by_channel(x, squares.axes), self.use)
+        self.planes = [reshape(Plane(moments, n), squares.shape) for n in (MEAN, VARIANCE, SCALE)]
 
+    def _centre(self, centre: Tensor) -> Tensor:
+        self._take(centre.inputs[0].inputs[0])
+        return self.planes[MEAN]
 
-def _total_behind(squares: Tensor) -> Reduce | None:
-    """If it sums the squares of deviations from a mean, the sum that this mean is made of."""
-    centre = _centre(squares)
-    if centre is None or not isinstance(total := centre.inputs[0], Reduce):
-        return None
-    assert isinstance(squares, Reduce)
-    x = squares.inputs[0].inputs[0].inputs[0]
-    is_alike = (total.combiner, total.axes) == ("add", squares.axes) and total.inputs[0] is x
-    return total if is_alike and x.dtype == FLOAT32 else None
+    def _squares(self, squares: Tensor) -> Tensor:
+        if not self.planes:
+            self._take(squares.inputs[0].inputs[0])
+        return self.planes[VARIANCE] * row_length(self.norm.squares)
 
-
-def _centre(squares: Tensor) -> Tensor | None:
-    """If it is `sum((x - a / n) ** 2)` for some number `n`, that quotient."""
-    match squares:
-        case Reduce(combiner="add", inputs=(Elementwise(function="mul", inputs=(first, second)),)):
-            match first:
-                case Elementwise(function="sub", inputs=(_, Elementwise(function="div") as centre)):
-                    return centre if first is second and not centre.inputs[1].rank else None
-    return None
-
-
-def _is_widening(x: Tensor) -> bool:
-    is_cast = isinstance(x, Elementwise) and x.function == "cast" and x.dtype == FLOAT32
-    return is_cast and is_computed_in_float32(x.inputs[0].dtype)
+    def _divided(self, division: Tensor) -> Tensor:
+        dividend, scales = division.inputs[0], self.planes[SCALE]
+        is_one = number_of(dividend) == 1 and dividend.rank <= scales.rank
+        return scales if is_one else dividend * scales

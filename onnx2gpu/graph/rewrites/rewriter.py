@@ -11,7 +11,14 @@ Rule = Callable[[Tensor], Tensor]
 def rewrite(
     outputs: Sequence[Tensor], rule: Rule, only: Container[Tensor] | None = None
 ) -> list[Tensor]:
-    """The same outputs, after a rule has seen every node or `only` some.
+    """The same outputs, after a rule has seen every node or `only` some."""
+    return rewrite_each(outputs, lambda node: rule if only is None or node in only else None)
+
+
+def rewrite_each(
+    outputs: Sequence[Tensor], rule_for: Callable[[Tensor], Rule | None]
+) -> list[Tensor]:
+    """The same outputs, after each node has been given to its own rule, if it has one.
 
     All nodes with inputs are made anew, which keeps them in the model's order.
     """
@@ -20,7 +27,7 @@ def rewrite(
     try:
         for node in ancestry(outputs):
             twin = node.with_inputs([new[x] for x in node.inputs]) if node.inputs else node
-            if only is None or node in only:
+            if rule := rule_for(node):
                 origin.set(node.origin)
                 twin = rule(twin)
             new[node] = twin

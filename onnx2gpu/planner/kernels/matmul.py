@@ -12,6 +12,7 @@ from onnx2gpu.planner.kernels.family import Ranked, epilogue_placement
 from onnx2gpu.planner.mma import engine_for
 from onnx2gpu.planner.mma.engine import Engine
 from onnx2gpu.planner.mma.fragments import TYPICAL_OPEN_SIZE
+from onnx2gpu.planner.moments import has_room_to_join
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.positions import probe
 from onnx2gpu.planner.spec import Kernel, KernelSpec, Placement
@@ -50,7 +51,8 @@ def rank(spec: KernelSpec) -> Ranked:
     is_by_fixed_matrix = isinstance(columns, int) and isinstance(node.inputs[0].shape[-1], int)
     scales = rows.scope.scales if isinstance(rows, Expr) and is_by_fixed_matrix else (1.0,)
     likely_rows = tuple(max(round(hint(rows) * scale), 1) for scale in scales)
-    return Ranked(problem, candidates(problem, likely_rows, spec.options.target))
+    tiles = candidates(problem, likely_rows, spec.options.target)
+    return Ranked(problem, [x for x in tiles if has_room_to_join(spec, x.rows, x.shared_vectors)])
 
 
 def problem_of(kernel: Kernel) -> Problem:

@@ -1,6 +1,6 @@
 """Reductions, several in turn over the same rows for softmax and the normalisations."""
 
-from onnx2gpu.graph.reduction import Moments
+from onnx2gpu.graph.moments import Moments
 from onnx2gpu.graph.sizes import same_shape, typical
 from onnx2gpu.planner.costs import reduce as costs
 from onnx2gpu.planner.costs.reduce import Problem, candidates
@@ -13,8 +13,6 @@ PROLOGUE_BYTES = 8192
 
 
 def place(kernel: Kernel) -> Placement:
-    if isinstance(kernel.result, Moments):
-        return kernel.placement()
     rows = rows_of(kernel)
     if revisits_rows(kernel):
         return epilogue_placement(kernel, rows.position, rows.lane, rows.lanes, kernel.reads_half)

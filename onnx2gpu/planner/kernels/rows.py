@@ -6,7 +6,8 @@ whichever of the two is contiguous in memory.
 
 from collections.abc import Sequence
 
-from onnx2gpu.graph.reduction import Moments, Reduce
+from onnx2gpu.graph.moments import Moments
+from onnx2gpu.graph.reduction import Reduce
 from onnx2gpu.graph.sizes import Size
 from onnx2gpu.planner.positions import LANE, Sweep, position_of, sweep, variable
 from onnx2gpu.planner.spec import Kernel
