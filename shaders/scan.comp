@@ -31,13 +31,55 @@ Total combine(Total earlier, Total later) {
 }
 
 // Steps use the two halves in turn, so that each needs only one barrier.
-shared Total exchanged[2][THREADS];
+shared Total exchanged[2][THREADS / SUBGROUP];
+int side = 0;
+
+// Adds the earlier workers' totals to `before`, and turns `own` into that of all workers.
+{% if subgroup %}
+Total shuffled(Total own, int distance) {
+    uint source = uint(max(int(gl_SubgroupInvocationID) - distance, 0));
+    return Total(subgroupShuffle(own.value, source), subgroupShuffle(own.group, source));
+}
+
+void exchange(int worker, inout Total before, inout Total own) {
+    int member = remainder(worker, SUBGROUP), team = quotient(worker, SUBGROUP);
+    [[unroll]] for (int distance = 1; distance < SUBGROUP; distance *= 2) {
+        Total earlier = shuffled(own, distance);
+        if (member >= distance) own = combine(earlier, own);
+    }
+    Total neighbours = shuffled(own, 1);
+    if (member == SUBGROUP - 1) exchanged[side][gl_SubgroupID] = own;
+    barrier();
+    int first = int(gl_SubgroupID) - team;
+    own = exchanged[side][first];
+    for (int other = 1; other < WORKERS / SUBGROUP; other++) {
+        if (other == team) before = combine(before, own);
+        own = combine(own, exchanged[side][first + other]);
+    }
+    if (member > 0) before = combine(before, neighbours);
+    side ^= 1;
+}
+{% else %}
+void exchange(int worker, inout Total before, inout Total own) {
+    [[unroll]] for (int distance = 1; distance < WORKERS; distance *= 2) {
+        exchanged[side][THREAD] = own;
+        barrier();
+        if (worker >= distance) {
+            own = combine(exchanged[side][THREAD - distance * WORKER_STRIDE], own);
+        }
+        side ^= 1;
+    }
+    exchanged[side][THREAD] = own;
+    barrier();
+    if (worker > 0) before = combine(before, exchanged[side][THREAD - WORKER_STRIDE]);
+    own = exchanged[side][THREAD + (WORKERS - 1 - worker) * WORKER_STRIDE];
+    side ^= 1;
+}
+{% endif %}
 
 void run() {
     int worker = remainder(quotient(THREAD, WORKER_STRIDE), WORKERS);
     int row = GROUP * GROUP_ROWS + remainder(quotient(THREAD, ROW_STRIDE), GROUP_ROWS);
-    int last_worker = THREAD + (WORKERS - 1 - worker) * WORKER_STRIDE;
-    int side = 0;
     Total carried = Total(T(0), NO_GROUP);
 
     for (int start = 0; start < COLUMNS; start += WORKERS) {
@@ -52,21 +94,7 @@ void run() {
         }
 
         Total before = carried, own = totals[LANES - 1];
-        if (WORKERS > 1) {
-            [[unroll]] for (int distance = 1; distance < WORKERS; distance *= 2) {
-                exchanged[side][THREAD] = own;
-                barrier();
-                if (worker >= distance) {
-                    own = combine(exchanged[side][THREAD - distance * WORKER_STRIDE], own);
-                }
-                side ^= 1;
-            }
-            exchanged[side][THREAD] = own;
-            barrier();
-            if (worker > 0) before = combine(carried, exchanged[side][THREAD - WORKER_STRIDE]);
-            own = exchanged[side][last_worker];
-            side ^= 1;
-        }
+        if (WORKERS > 1) exchange(worker, before, own);
         carried = combine(carried, own);
 
         [[unroll]] for (int lane = 0; lane < LANES; lane++) {

@@ -55,10 +55,13 @@ def accumulate(spec: KernelSpec, store: Store) -> Code:
 
     along_row = contiguous == node.axis
     threads, workers = spec.tile
+    subgroup = spec.capabilities.subgroup_size
+    shuffles = subgroup and along_row and workers % subgroup == 0 and node.dtype.itemsize <= 4
     return source.render(
         "scan",
         ceil_div(rows.count, threads // workers),
         threads,
+        subgroup if shuffles else None,
         rows=rows.count,
         columns=columns.count,
         lanes=LANES,

@@ -7,6 +7,7 @@ from onnx2gpu.targets import Target
 
 LANES = 4
 THREADS, SOFTWARE_THREADS = 512, 64
+LEAST_THREADS = 128
 SECTOR = 8
 """This many neighbouring threads make good use of what they read."""
 EXCHANGE_BYTES = 32
@@ -36,4 +37,7 @@ def tile_for(problem: Problem, target: Target) -> ScanTile:
         workers = min(max(wanted, 4 * SECTOR), 2 * columns - 1, threads)
     else:
         workers = min(wanted, columns, threads // min(SECTOR, rows))
-    return ScanTile(threads, power_of_two_within(workers))
+    workers = power_of_two_within(workers)
+    if along_row and not capabilities.software:  # More rows would only wait at the same barriers.
+        threads = min(threads, max(workers, LEAST_THREADS))
+    return ScanTile(threads, workers)
