@@ -17,6 +17,9 @@ float planes{{ loop.index0 }}[3][1];
 
 const int SPLITS = {{ tile.splits }};
 
+{% if unaligned | default %}
+{% include "unaligned_rows.glsl" %}
+{% else %}
 Words_store epilogue_words[RESULTS];
 
 void prefetch_epilogue(int item, ivec2 corner, int pass) {
@@ -127,6 +130,7 @@ void finish_band(int item, ivec2 corner, ivec3 warp, int pass) {
 {% endif %}
     }
 }
+{% endif %}
 
 void run() {
     int tiles_across = (COLUMNS + TILE.y - 1) / TILE.y;
@@ -138,7 +142,9 @@ void run() {
     ivec2 corner = ivec2(remainder(tile_row, tiles_down), remainder(tile, tiles_across)) * TILE.xy;
     ivec3 warp = own_warp();
 
+{% if not unaligned | default %}
     if (EARLY) prefetch_epilogue(item, corner, 0);
+{% endif %}
 {% if joins %}
     if (EARLY_PARTS) fetch_parts(item, corner);
 {% endif %}

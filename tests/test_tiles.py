@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from onnx2gpu.codegen.kernels import matmul
 from onnx2gpu.planner.options import Options
 from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import CONFIGURATIONS, case, check, configurations, const, node, normal, table
@@ -53,6 +54,14 @@ PRODUCTS = {
 @table({name: case(x) for name, x in PRODUCTS.items()})
 def test_products_of_halves(row, precision):
     row.check(precision=precision)
+
+
+@configurations("fp32", "fp16", "no-layouts")
+@pytest.mark.slow
+def test_unaligned_rows_are_stored_one_by_one(monkeypatch, precision):
+    monkeypatch.setattr(matmul, "MIN_UNALIGNED_RESULTS", 0)
+    y = node("Add", node("MatMul", normal(2, "n", 40), normal(2, 40, 45)), normal(45))
+    check(y, sizes=[{"n": 37}, {"n": 50}], precision=precision)
 
 
 @pytest.mark.slow

@@ -107,6 +107,14 @@ def sweep(name: str, shape: Shape, axes: Sequence[int], lane: Size, lanes: int, 
     return Sweep(count, dict(zip(axes, position, strict=True)), mask)
 
 
+def woven(name: str, shape: Shape, axis: int, lane: Size, lanes: int, threads: int) -> Sweep:
+    """Along one axis, so that neighbouring `threads` have neighbouring elements in each lane."""
+    count = ceil_div(shape[axis], threads * lanes) * threads
+    number = variable(name, count)
+    offset = (number // threads * lanes + lane) * threads + number % threads
+    return Sweep(count, {axis: offset}, below(offset, shape[axis]))
+
+
 def position_of(*sweeps: Sweep) -> Position:
     coordinates = {axis: c for part in sweeps for axis, c in part.coordinates.items()}
     return tuple(coordinates[axis] for axis in sorted(coordinates))

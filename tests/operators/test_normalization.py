@@ -52,6 +52,11 @@ ROWS = {
     "layer-float16-outliers": node(
         "LayerNormalization", normal(3, 64, dtype=np.float16, scale=900), np.ones(64, np.float16)
     ),
+    "layer-unaligned": case(
+        node("LayerNormalization", normal("n", 197), normal(197)),
+        node("Softmax", normal("n", "w", dtype=np.float16)),
+        sizes=[{"n": 3, "w": 300}, {"n": 2, "w": 513}],
+    ),
     "mean-variance": case(node("MeanVarianceNormalization", IMAGE), sizes=OPEN),
     "lp": case(
         node("LpNormalization", normal(3, 4), p=1, axis=0), node("LpNormalization", normal(5))

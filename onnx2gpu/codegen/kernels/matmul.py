@@ -9,12 +9,16 @@ from onnx2gpu.codegen.small_sums import write_prologue
 from onnx2gpu.codegen.source import Code, Source
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.dtypes import FLOAT32
-from onnx2gpu.graph.sizes import Size, ceil_div, product, require, round_up
+from onnx2gpu.graph.sizes import Size, ceil_div, hint, product, require, round_up
 from onnx2gpu.graph.speculation import FINITE, may_assume
 from onnx2gpu.planner.mma.engine import Tile
+from onnx2gpu.planner.positions import follow, probe, start_of_vector
 from onnx2gpu.planner.spec import KernelSpec
 from onnx2gpu.planner.storage import Storage
+from onnx2gpu.planner.values import chunk_index
 from onnx2gpu_runtime.plan import Role
+
+MIN_UNALIGNED_RESULTS = 1 << 20
 
 
 def write(spec: KernelSpec) -> Iterator[Code]:
@@ -26,8 +30,21 @@ def write(spec: KernelSpec) -> Iterator[Code]:
     prologue = write_prologue(spec, source, tile.threads, tile.engine.subgroup)
     parameters = write_tile(spec, source, node, tile) | {"prologue": prologue}
     tiled = round_up(rows, tile.rows), round_up(columns, tile.columns)
-    parameters["scatters"] = write_store(spec, source, node, tile.engine.lanes, *tiled)
+    parameters["unaligned"] = unaligned = _has_unaligned_rows(spec, node)
+    lanes = 1 if unaligned else tile.engine.lanes
+    parameters["scatters"] = write_store(spec, source, node, lanes, *tiled)
     yield render_tiles(spec, source, product(batch), operations(node), parameters)
+
+
+def _has_unaligned_rows(spec: KernelSpec, node: MatMul) -> bool:
+    """And enough of them for their stores to take longer than the epilogue's loads."""
+    tile = spec.tile
+    if tile.splits > 1 or spec.joins or spec.partials or hint(node.size) < MIN_UNALIGNED_RESULTS:
+        return False
+    position, lane = probe(node.shape, -1, tile.engine.lanes)
+    address = spec.storage.address(follow(spec.chain, position)[0][-1])
+    is_contiguous = start_of_vector(address, lane) is not None
+    return is_contiguous and chunk_index(spec.storage, address, lane, tile.engine.lanes) is None
 
 
 def render_tiles(

@@ -8,10 +8,13 @@ from collections.abc import Sequence
 
 from onnx2gpu.graph.moments import Moments
 from onnx2gpu.graph.reduction import Reduce
-from onnx2gpu.graph.sizes import Size
-from onnx2gpu.planner.positions import LANE, Sweep, position_of, sweep, variable
+from onnx2gpu.graph.sizes import Size, hint, same, same_shape
+from onnx2gpu.planner.positions import LANE, Sweep, position_of, sweep, variable, woven
 from onnx2gpu.planner.spec import Kernel
 from onnx2gpu.planner.storage import vector_layout
+from onnx2gpu_runtime.plan import Role
+
+WOVEN_THREADS = 32
 
 
 class Rows:
@@ -37,6 +40,12 @@ class Rows:
 
         self.rows = sweep_of("row", [a for a in range(len(shape)) if a not in reduction.axes])
         self.columns = sweep_of("column", reduction.axes)
+        is_whole = kernel.role is Role.OUTPUT and same_shape(kernel.result.shape, shape)
+        is_last = self.along_row and reduction.axes == (len(shape) - 1,) and not kernel.chain
+        is_long = 2 * hint(shape[-1]) > WOVEN_THREADS * lanes
+        if is_whole and is_last and is_long and not same(shape[-1] % lanes, 0):
+            # Rows that are not aligned are stored lane by lane, which is slow unless woven.
+            self.columns = woven("column", shape, axis, lane, lanes, WOVEN_THREADS)
         self.position = position_of(self.rows, self.columns)
         self.mask = self.rows.mask + self.columns.mask
         self.result_position = position_of(
