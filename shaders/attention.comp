@@ -16,11 +16,14 @@ const int BLOCK = FRAGMENT.z;
 const int STEP_KEYS = KEY_WARPS * BLOCK;
 const int BUFFERS = {{ tile.buffers }};
 const int DEPTH = {{ depth }}, WIDTH = {{ width }};
+// Of wide heads. A workgroup stages its queries part by part, and has one part of the values.
+const int PARTS = {{ parts }};
 const int QUERY_SLICES = DEPTH / FRAGMENT.z;
 const int VALUE_FRAGMENTS = WIDTH / FRAGMENT.y;
 const float LOWEST = -3.4028234e38;  // and not minus infinity, from which nothing can be subtracted
 const int BY_ROWS = gl_CooperativeMatrixLayoutRowMajor;
 const int BY_COLUMNS = gl_CooperativeMatrixLayoutColumnMajor;
+#define PART remainder(GROUP, PARTS)
 #define QUERIES {{ size(queries) }}
 #define KEYS {{ size(keys) }}
 #define REPEAT [[{{ unroll_on_gpu }}]]
@@ -70,7 +73,7 @@ float[LANES] staged_floats(int start) {
 // The row in the workgroup of one of the warp's queries, with a set of rows for each key warp.
 int warp_row(int i) { return int(gl_SubgroupID) * WARP_ROWS + i * FRAGMENT.x; }
 
-// The products of the warp's queries and a block of keys, then their logits, then their weights.
+// The products of the warp's queries and a block of keys, and then their logits.
 float scores[FRAGMENTS][VECTORS_A][LANES];
 
 {% set route = "in_registers" if engine.sums_lie_as_a else "through_shared" %}
@@ -89,47 +92,23 @@ void multiply_by_keys(int keys_start) {
     collect_products();
 }
 
-// Raises each row's maximum, and shrinks what has been summed under the old one.
-void follow_maxima(int i) {
-    float own_highest[VECTORS_A] = highest[i], factors[VECTORS_A];
-    EACH_VECTOR EACH_LANE own_highest[v] = max(own_highest[v], scores[i][v][lane]);
-    EACH_VECTOR {
-        float new_highest = row_maximum(own_highest, v);
-        factors[v] = exp(highest[i][v] - new_highest);
-        highest[i][v] = new_highest;
-        total[i][v] *= factors[v];
-    }
-    FRAGMENT_SUM shrink = spread_over_rows(i, factors);
-    REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) results[i][j] = results[i][j] * shrink;
-}
-
-// To the block from `key` on, in a step that begins at `first` and lies at `start`.
-void attend_to(int item, int first, int start, int key) {
-    int first_key = first + key, first_vector = quotient(first_key, LANES);
+// Of the block from `first_key` on, which lies at `start`.
+void find_logits(int item, int first_key, int start) {
+    int first_vector = quotient(first_key, LANES);
     Words_logits words[FRAGMENTS][VECTORS_A];
     EACH_FRAGMENT EACH_VECTOR {
         words[i][v] = prefetch_logits(item, own_queries[i][v], first_vector + slot_A(v).y);
     }
-    multiply_by_keys(start + key * STRIDE_k);
+    multiply_by_keys(start);
     EACH_FRAGMENT EACH_VECTOR {
         int vector = first_vector + slot_A(v).y;
         scores[i][v] = logits(item, own_queries[i][v], vector, scores[i][v], words[i][v]);
     }
-    // Without a branch, around which drivers copy every register.
-    if ({{ has_edge | lower }}) EACH_FRAGMENT EACH_VECTOR {
-        int seen = ends[i][v] - first_key - slot_A(v).y * LANES;
-        EACH_LANE scores[i][v][lane] = lane < seen ? scores[i][v][lane] : -INFINITY;
-    }
+}
 
-    SliceA weights[FRAGMENTS];
-    EACH_FRAGMENT {
-        follow_maxima(i);
-        EACH_VECTOR EACH_LANE {
-            scores[i][v][lane] = exp(scores[i][v][lane] - highest[i][v]);
-            total[i][v] += scores[i][v][lane];
-        }
-        weights[i] = as_operand(i, scores[i]);
-    }
+{% include "attention/softmax.glsl" %}
+
+void add_values(int start, int key) {
     REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) {
         SliceB values = staged_values(start + SIZE_k, key, j);
         EACH_FRAGMENT multiply_add(weights[i], values, results[i][j]);
@@ -159,14 +138,18 @@ int take_up_queries(int item, int corner) {
 {% if has_limit %}
     if (THREAD == 0) farthest_end = 1;
 {% endif %}
-    stage_q(item, corner, 0);
-    barrier();
-    EACH_FRAGMENT {
-        [[unroll]] for (int slice = 0; slice < QUERY_SLICES; slice++) {
-            queries[i][slice] = staged_slice_q((first_row + i * FRAGMENT.x) * STRIDE_q, slice);
+    [[unroll]] for (int part = 0; part < PARTS; part++) {
+        const int SLICES = QUERY_SLICES / PARTS;
+        if (part > 0) barrier();
+        stage_q(item, corner, part, 0);
+        if (part + 1 < PARTS) fetch_q(item, corner, part + 1);
+        barrier();
+        EACH_FRAGMENT [[unroll]] for (int slice = 0; slice < SLICES; slice++) {
+            int start = (first_row + i * FRAGMENT.x) * STRIDE_q;
+            queries[i][part * SLICES + slice] = staged_slice_q(start, slice);
         }
-        REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) results[i][j] = FRAGMENT_SUM(0.0);
     }
+    EACH_FRAGMENT REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) results[i][j] = FRAGMENT_SUM(0.0);
 {% if has_limit %}
     atomicMax(farthest_end, farthest);
 {% endif %}
@@ -174,33 +157,27 @@ int take_up_queries(int item, int corner) {
     return {{ "farthest_end" if has_limit else "KEYS" }};
 }
 
+int start_of(int first) {
+    return remainder(quotient(first, STEP_KEYS), BUFFERS) * (SIZE_k + SIZE_v);
+}
+
+{% include "attention/" ~ ("lagging" if lags else "in_step") ~ ".glsl" %}
+
 void run() {
-    int tiles = (QUERIES + ROWS - 1) / ROWS;
+    int tiles = (QUERIES + ROWS - 1) / ROWS, tile = quotient(GROUP, PARTS);
 {% if has_limit %}
     // Under a causal mask the last queries take longest, so they start first.
-    int item = remainder(GROUP, {{ size(items) }});
-    int corner = (tiles - 1 - quotient(GROUP, {{ size(items) }})) * ROWS;
+    int item = remainder(tile, {{ size(items) }});
+    int corner = (tiles - 1 - quotient(tile, {{ size(items) }})) * ROWS;
 {% else %}
-    int item = quotient(GROUP, tiles);
-    int corner = remainder(GROUP, tiles) * ROWS;
+    int item = quotient(tile, tiles);
+    int corner = remainder(tile, tiles) * ROWS;
 {% endif %}
-    fetch_q(item, corner);
-    fetch_k(item, 0);
-    fetch_v(item, 0);
-    int end = take_up_queries(item, corner);
-
-    int own_key = quotient(warp_row(0), ROWS) * BLOCK;
-    [[dont_unroll]] for (int first = 0; first < end; first += STEP_KEYS) {
-        int start = remainder(quotient(first, STEP_KEYS), BUFFERS) * (SIZE_k + SIZE_v);
-        stage_k(item, first, start);
-        stage_v(item, first, start + SIZE_k);
-        barrier();
-        if (first + STEP_KEYS < end) {
-            fetch_k(item, first + STEP_KEYS);
-            fetch_v(item, first + STEP_KEYS);
-        }
-        attend_to(item, first, start, own_key);
-        if (BUFFERS == 1) barrier();
-    }
+    find_places();
+    fetch_q(item, corner, 0);
+    fetch_k(item, 0, 0);
+    fetch_v(item, 0, PART);
+    int last = quotient(take_up_queries(item, corner) - 1, STEP_KEYS) * STEP_KEYS;
+    attend(item, last, quotient(warp_row(0), ROWS) * BLOCK);
     finish(item, corner);
 }

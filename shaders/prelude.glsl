@@ -23,7 +23,7 @@
 {% if reach %}
 #extension GL_KHR_shader_subgroup_arithmetic : require
 {% endif %}
-{% if status and capabilities.subgroup_size %}
+{% if subgroup or (status and capabilities.subgroup_size) %}
 #extension GL_KHR_shader_subgroup_vote : require
 {% endif %}
 {% if split_k | default or matrix_type | default %}

@@ -6,6 +6,8 @@ import onnxruntime
 import pytest
 
 import onnx2gpu
+from onnx2gpu.planner.costs import attention as costs
+from onnx2gpu.planner.kernels import attention
 from tests.oracle import configurations, fuses_attention, node, normal
 from tests.planning import kernels_of, pick_tiles
 
@@ -55,6 +57,11 @@ def assert_close(session, oracle, feed):
 SLOW = pytest.mark.slow
 
 
+@pytest.fixture(params=["in step", pytest.param("lagging", marks=SLOW)])
+def either_loop(request, monkeypatch):
+    monkeypatch.setattr(costs, "LEAST_LAGGING_STEPS", 0 if request.param == "lagging" else 1000)
+
+
 @configurations("fp16", "no-layouts")
 @pytest.mark.parametrize(
     ("width", "value_width", "rank"),
@@ -62,6 +69,7 @@ SLOW = pytest.mark.slow
 )
 def test_it_is_one_kernel_for_any_lengths(monkeypatch, precision, width, value_width, rank):
     pick_tiles(monkeypatch, lambda _, candidates: candidates[rank])
+    monkeypatch.setattr(costs, "LEAST_LAGGING_STEPS", 1)
     session, oracle = sessions(width, value_width)
     for shape in [(2, 19, 150), (2, 45, 67), (3, 200, 9)]:
         feed = inputs(width, value_width, *shape)
@@ -69,7 +77,31 @@ def test_it_is_one_kernel_for_any_lengths(monkeypatch, precision, width, value_w
     assert families(session, feed) == [FUSED]
 
 
+@configurations("fp16")
+@pytest.mark.parametrize(("width", "value_width"), [(40, 20), pytest.param(8, 50, marks=SLOW)])
+def test_workgroups_share_a_wide_head(monkeypatch, precision, width, value_width):
+    monkeypatch.setattr(attention, "MAX_PART_WIDTH", 32)
+    session, oracle = sessions(width, value_width)
+    assert_close(session, oracle, inputs(width, value_width, 2, 45, 67))
+
+
+@pytest.mark.parametrize(
+    ("width", "device", "is_fused"),
+    [
+        (72, "large-fp16", True),
+        (256, "large-fp16", True),
+        (264, "large-fp16", False),
+        (128, "large-fp32", True),
+        (136, "large-fp32", False),
+    ],
+)
+def test_the_widest_heads(width, device, is_fused):
+    y = node("Attention", *(normal(1, 2, 300, width) for _ in "qkv"))
+    assert (kernels_of(y, device=device, opset=23)[-1].family == "attention") == is_fused
+
+
 @pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e4])
+@pytest.mark.usefixtures("either_loop")
 def test_masks_may_hide_whole_blocks(hidden):
     session, oracle = sessions(16, 16)
     feed = inputs(16, 16, 2, 10, 200)
@@ -77,6 +109,19 @@ def test_masks_may_hide_whole_blocks(hidden):
     assert_close(session, oracle, feed)
 
 
+@pytest.mark.parametrize("slope", [0.1, 0.3, -5.0, 1e6, -1e6, 1e35])
+@pytest.mark.usefixtures("either_loop")
+def test_logits_may_rise_or_fall_along_the_keys(slope):
+    """Weights are taken under an old maximum for as long as halves can hold them."""
+    session, oracle = sessions(16, 16)
+    feed = inputs(16, 16, 2, 10, 200)
+    feed["mask"][0] = slope * np.arange(200)
+    feed["mask"][1] = slope * (np.arange(200) // 40 + 28)
+    feed["q"][1] = 0  # Equal logits must get equal weights, however large.
+    assert_close(session, oracle, feed)
+
+
+@pytest.mark.usefixtures("either_loop")
 def test_an_infinite_value_in_the_last_key_stays_infinite():
     session, _ = sessions(16, 16)
     feed = inputs(16, 16, 2, 10, 200)
@@ -87,6 +132,7 @@ def test_an_infinite_value_in_the_last_key_stays_infinite():
     assert np.isfinite(y).sum() == y.size - 10
 
 
+@pytest.mark.usefixtures("either_loop")
 def test_nan_stays_in_its_row():
     session, _ = sessions(16, 16)
     feed = inputs(16, 16, 2, 10, 200)
@@ -103,6 +149,7 @@ def test_weights_that_are_wanted_too_are_stored():
     assert families(session, feed) == ["matmul", "reduce", "matmul"]
 
 
+@pytest.mark.usefixtures("either_loop")
 def test_padding_that_sees_no_key_needs_no_redo():
     hidden = "is_nan = IsNaN(weights) zero = Constant<value_float = 0.0>() "
     hidden += "safe = Where(is_nan, zero, weights) heads = MatMul(safe, v)"

@@ -16,12 +16,15 @@ from hypothesis import seed as with_seed
 from hypothesis import strategies as st
 
 import onnx2gpu
+from onnx2gpu.codegen.kernels import matmul
 from onnx2gpu.execution import arguments, executor
 from onnx2gpu.graph import convolution, scan
 from onnx2gpu.graph.rewrites import moments
 from onnx2gpu.planner import layout, legalize, overlap, storage
+from onnx2gpu.planner.costs import attention as attention_costs
 from onnx2gpu.planner.costs import patch as patch_costs
 from onnx2gpu.planner.fusion import epilogues, rereads
+from onnx2gpu.planner.kernels import attention, rows
 from onnx2gpu.planner.kernels import convolution as halos
 from onnx2gpu.planner.mma import flash, fragments
 from onnx2gpu.planner.rules import gated_product, normalized_window, partial_sums, projection
@@ -76,6 +79,10 @@ THRESHOLDS = {
         (legalize, "SHORT_GROUP", 2),
         (moments, "MIN_CHANNEL_LENGTH", 2),
         (scan, "CHUNK", 4),
+        (attention_costs, "LEAST_LAGGING_STEPS", 0),
+        (rows, "WOVEN_THREADS", 2),
+        (attention, "MAX_PART_WIDTH", 32),
+        (matmul, "MIN_UNALIGNED_RESULTS", 0),
         (scan, "LONG", 4),
     ],
     "one plan for all sizes": [(arguments, "VOLUME_STEP", 2**60)],  # as far as guards allow

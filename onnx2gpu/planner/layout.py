@@ -46,11 +46,11 @@ def place(fusion: Fusion, roles: Mapping[Tensor, Role], options: Options) -> lis
         ancestors = ancestry([result], lambda x: x in storages or _is_weight(x))
         body = tuple(x for x in ancestors if x is result or not (x in storages or _is_weight(x)))
         anchors, nodes = anchors_of(body), deciding_nodes(body)
-        family = family_of(anchors, options)
         bindings = len(ancestors) - len(body) + _RESULT_AND_STATUS
         can_report = bindings <= options.capabilities.max_bindings
         # What cannot report that a value is out of range must not round it.
         allowed = options if can_report else replace(options, wide=frozenset(nodes))
+        family = family_of(anchors, nodes, allowed)
         engine = FAMILIES[family].engine(anchors, nodes, allowed)
         layout = engine.weight_layout if engine else None
         sliced = {x for anchor in anchors for x in anchor.inputs}

@@ -19,7 +19,7 @@ void stage_results(int i, int chunk) {
 void join_key_warps(int item, int corner, int i, int chunk, int slot) {
     int pass_row = quotient(slot, CHUNK_VECTORS), pass_vector = remainder(slot, CHUNK_VECTORS);
     int row = (quotient(pass_row, FRAGMENT.x) * (FRAGMENTS - 1) + i) * FRAGMENT.x + pass_row;
-    int vector = chunk * CHUNK_VECTORS + pass_vector;
+    int vector = (PART * CHUNKS + chunk) * CHUNK_VECTORS + pass_vector;
     Words_store words = prefetch_store(item, corner + row, vector);
     float overall = LOWEST, sum = 0.0, totals[LANES];
     EACH_LANE totals[lane] = 0.0;
@@ -28,7 +28,7 @@ void join_key_warps(int item, int corner, int i, int chunk, int slot) {
     }
     [[unroll]] for (int key_warp = 0; key_warp < KEY_WARPS; key_warp++) {
         vec2 own = statistics[key_warp * ROWS + row];
-        float factor = KEY_WARPS == 1 ? 1.0 : exp(own.x - overall);
+        float factor = KEY_WARPS == 1 ? 1.0 : shrinkage(own.x, overall);
         int start = (key_warp * PASS_ROWS + pass_row) * RESULT_STRIDE + pass_vector * (LANES / 4);
         float values[LANES] = staged_floats(start);
         sum += own.y * factor;
@@ -48,7 +48,7 @@ void finish(int item, int corner) {
     }
     // Only the staging is unrolled, which keeps the code short.
     [[dont_unroll]] for (int pass = 0; pass < FRAGMENTS * CHUNKS; pass++) {
-        if (BUFFERS > 1 || pass > 0) barrier();
+        barrier();
         [[unroll]] for (int own = 0; own < FRAGMENTS * CHUNKS; own++) {
             if (own == pass) stage_results(own / CHUNKS, own % CHUNKS);
         }

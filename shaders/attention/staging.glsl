@@ -11,7 +11,7 @@ int place_of(int key) {
 }
 
 {% for name, rows, length, stride in (
-    ("q", "ROWS", "DEPTH", shared.key_stride),
+    ("q", "ROWS", "(DEPTH / PARTS)", shared.query_stride),
     ("k", "STEP_KEYS", "DEPTH", shared.key_stride),
     ("v", "STEP_KEYS", "WIDTH", shared.value_stride) if engine.transposes_values else
     ("v", "WIDTH", "STEP_KEYS", shared.value_stride)) %}
@@ -21,6 +21,7 @@ const int SIZE_{{ name }} = LIMBS * PLANE_{{ name }};
 const int SLOTS_{{ name }} = {{ rows }} * {{ length }} / LANES;
 const int LOADS_{{ name }} = (SLOTS_{{ name }} + THREADS - 1) / THREADS;
 Words_load_{{ name }} fetched_{{ name }}[LOADS_{{ name }}];
+int places_{{ name }}[LOADS_{{ name }}];
 
 // The row and the vector that a thread moves. Spare threads repeat the last.
 ivec2 slot_{{ name }}(int i) {
@@ -32,12 +33,26 @@ ivec2 slot_{{ name }}(int i) {
     return ivec2(quotient(slot, VECTORS), remainder(slot, VECTORS));
 }
 
+void find_places_{{ name }}() {
+    REPEAT for (int i = 0; i < LOADS_{{ name }}; i++) {
+        ivec2 slot = slot_{{ name }}(i);
+{% if rows == "STEP_KEYS" %}
+        // Where a thread's keys have no bit in common but its own, their distances are constants.
+        const int APART = THREADS * LANES / {{ length }};
+        bool is_regular = APART * {{ length }} == THREADS * LANES && (APART & (APART - 1)) == 0
+            && (i + 1) * THREADS <= SLOTS_{{ name }};
+        slot.x = is_regular ? place_of(slot_{{ name }}(0).x) + place_of(i * APART) : place_of(slot.x);
+{% endif %}
+        places_{{ name }}[i] = slot.x * STRIDE_{{ name }} + slot.y;
+    }
+}
+
 // The row and the run of the loader. Rows past the end repeat the last one.
-ivec2 source_{{ name }}(int first, int i) {
+ivec2 source_{{ name }}(int first, int part, int i) {
 {% if length == "STEP_KEYS" %}
     ivec2 source = ivec2(slot_{{ name }}(i).x, quotient(first, STEP_KEYS));
 {% else %}
-    ivec2 source = ivec2(first + slot_{{ name }}(i).x, 0);
+    ivec2 source = ivec2(first + slot_{{ name }}(i).x, part);
 {% endif %}
 {% if operands[name].last_row is not none %}
     source.x = min(source.x, {{ size(operands[name].last_row) }});
@@ -45,31 +60,43 @@ ivec2 source_{{ name }}(int first, int i) {
     return source;
 }
 
-void fetch_{{ name }}(int item, int first) {
+void fetch_{{ name }}(int item, int first, int part) {
     REPEAT for (int i = 0; i < LOADS_{{ name }}; i++) {
-        ivec2 source = source_{{ name }}(first, i), slot = slot_{{ name }}(i);
+        ivec2 source = source_{{ name }}(first, part, i), slot = slot_{{ name }}(i);
         fetched_{{ name }}[i] = prefetch_load_{{ name }}(item, source.x, source.y, 0, slot.y, 0);
     }
 }
 
-void stage_{{ name }}(int item, int first, int start) {
+void stage_{{ name }}(int item, int first, int part, int start) {
     REPEAT for (int i = 0; i < LOADS_{{ name }}; i++) {
-        ivec2 source = source_{{ name }}(first, i), slot = slot_{{ name }}(i);
+        ivec2 source = source_{{ name }}(first, part, i), slot = slot_{{ name }}(i);
         uvec4 words[LIMBS] = limb_words(
             load_{{ name }}(item, source.x, source.y, 0, slot.y, 0, fetched_{{ name }}[i]));
         bool is_own = (i + 1) * THREADS <= SLOTS_{{ name }}
             || i * THREADS + THREAD < SLOTS_{{ name }};
-{% if name == "v" and engine.transposes_values and operands.v.last_row is not none %}
-        // Its weight is zero, which would make NaN of an infinity.
-        EACH_LIMB words[limb] = first + slot.x < KEYS ? words[limb] : uvec4(0);
-{% endif %}
-        int row = {{ "place_of(slot.x)" if rows == "STEP_KEYS" else "slot.x" }};
-        int index = start + row * STRIDE_{{ name }} + slot.y;
+        int index = start + places_{{ name }}[i];
         if (is_own) EACH_LIMB staged[index + limb * PLANE_{{ name }}] = words[limb];
     }
 }
 
 {% endfor %}
+// Once, since NVIDIA's compiler would leave it in the loop.
+void find_places() {
+    find_places_q();
+    find_places_k();
+    find_places_v();
+}
+
+// Values past the end have weights of zero, which would make NaN of an infinity.
+void clear_past_end(int first, int start) {
+{% if engine.transposes_values and operands.v.last_row is not none %}
+    REPEAT for (int i = 0; i < LOADS_v; i++) {
+        bool is_past = i * THREADS + THREAD < SLOTS_v && first + slot_v(i).x >= KEYS;
+        if (is_past) EACH_LIMB staged[start + places_v[i] + limb * PLANE_v] = uvec4(0);
+    }
+{% endif %}
+}
+
 {% for name, side, order in (("q", "A", "BY_ROWS"), ("k", "B", "BY_COLUMNS")) %}
 Slice{{ side }} staged_slice_{{ name }}(int start, int number) {
     Slice{{ side }} slice;

@@ -9,7 +9,7 @@ from onnx2gpu.graph.attention import Attention, Scores
 from onnx2gpu.graph.movement import Position, move_axis
 from onnx2gpu.graph.sizes import ceil_div, product, round_up, same
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.costs.attention import shared_layout
+from onnx2gpu.planner.costs.attention import lags, shared_layout
 from onnx2gpu.planner.mma.engine import Slicing
 from onnx2gpu.planner.positions import LANE, below, broadcast_source, variable
 from onnx2gpu.planner.spec import KernelSpec
@@ -21,16 +21,16 @@ def write(spec: KernelSpec) -> Iterator[Code]:
     assert spec.choice and isinstance(result, Attention)
     (q, k, v, logits, *_), scores = result.inputs, scores_of(spec)
     problem, tile = spec.choice.problem, spec.tile
-    engine, depth, width = problem.engine, problem.depth, problem.width
+    engine, depth, width, parts = problem.engine, problem.depth, problem.width, problem.parts
     batch, (queries, keys) = logits.shape[:-2], logits.shape[-2:]
     rows = tile.fragments * tile.query_warps * engine.rows
     step_keys = tile.key_warps * engine.depth
 
     steps = ceil_div(keys, step_keys)
     sources = {
-        "q": (q, Slicing(1, 1, depth), rows),
+        "q": (q, Slicing(parts, 1, depth // parts), rows),
         "k": (k, Slicing(1, 1, depth), step_keys),
-        "v": (move_axis(v, -1, -2), Slicing(1, 1, width), step_keys)
+        "v": (move_axis(v, -1, -2), Slicing(parts, 1, width), step_keys)
         if engine.transposes_values
         else (v, Slicing(steps, 1, step_keys), width),
     }
@@ -50,16 +50,18 @@ def write(spec: KernelSpec) -> Iterator[Code]:
     Function(source, "logits", parameters, lane, engine.lanes, prefetches=True).returns(logit)
 
     has_limit = write_limit(spec, source, ["item", "row"], position[:-1])
-    write_store(spec, source, result, engine.lanes, round_up(queries, rows), width)
+    write_store(spec, source, result, engine.lanes, round_up(queries, rows), parts * width)
     yield source.render(
         "attention",
-        product(batch) * ceil_div(queries, rows),
+        product(batch) * ceil_div(queries, rows) * parts,
         tile.query_warps * tile.key_warps * engine.warp,
         engine.warp,
         operations=scores.size * (q.shape[-1] + result.shape[-1]) * 2,
         matrix_type=engine.matrix_type,
         engine=engine,
         tile=tile,
+        lags=lags(problem, tile),
+        parts=parts,
         shared=shared_layout(problem, tile),
         operands=operands,
         items=product(batch),

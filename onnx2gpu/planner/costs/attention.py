@@ -13,6 +13,8 @@ from onnx2gpu.planner.mma.flash import Flash
 from onnx2gpu.planner.storage import VECTOR_BYTES
 from onnx2gpu.targets import AttentionRates, Target
 
+LEAST_LAGGING_STEPS = 8
+_MOST_LAGGING_WIDTH = 64
 _SHAPES = (1, 2, 3), (1, 2, 3, 4, 6, 8), (1, 2, 4)
 _SOFTWARE_SHAPES = (1,), (2, 4), (1, 2)
 _MOST_WARPS = 12
@@ -44,7 +46,9 @@ class Problem(NamedTuple):
     depth: int
     """Of queries and keys, in whole slices."""
     width: int
-    """Of the values, in whole fragments."""
+    """Of the values that a workgroup has, in whole fragments."""
+    parts: int
+    """Workgroups that share the width. Each finds the same weights."""
     is_causal: bool
     engine: Flash
 
@@ -52,6 +56,7 @@ class Problem(NamedTuple):
 class Shared(NamedTuple):
     """The layout of shared memory, in vectors. Odd strides put neighbouring rows in other banks."""
 
+    query_stride: int
     key_stride: int
     value_stride: int
     result_stride: int
@@ -66,13 +71,24 @@ def shared_layout(problem: Problem, tile: AttentionTile) -> Shared:
     engine, warps = problem.engine, tile.query_warps * tile.key_warps
     rows, keys = tile.fragments * engine.rows, tile.key_warps * engine.depth
     value_rows, length = (keys, problem.width)[:: 1 if engine.transposes_values else -1]
-    key_stride, value_stride = (n // engine.lanes | 1 for n in (problem.depth, length))
+    lengths = problem.depth // problem.parts, problem.depth, length
+    query_stride, key_stride, value_stride = (n // engine.lanes | 1 for n in lengths)
     result_stride, score_stride = problem.width // tile.chunks // 4 | 1, engine.depth // 4 | 1
     steps = tile.buffers * engine.limbs * (keys * key_stride + value_rows * value_stride)
     scores = 0 if engine.sums_lie_as_a else warps * rows * score_stride
-    queries = engine.limbs * tile.query_warps * rows * key_stride
+    queries = engine.limbs * tile.query_warps * rows * query_stride
     vectors = max(queries, steps + scores, warps * engine.rows * result_stride)
-    return Shared(key_stride, value_stride, result_stride, score_stride, steps, vectors)
+    return Shared(
+        query_stride, key_stride, value_stride, result_stride, score_stride, steps, vectors
+    )
+
+
+def lags(problem: Problem, tile: AttentionTile) -> bool:
+    """Whether values lag a step behind keys, which takes more registers and one more step."""
+    engine = problem.engine
+    is_long = problem.keys >= LEAST_LAGGING_STEPS * tile.key_warps * engine.depth
+    is_light = engine.limbs == 1 and max(problem.depth, problem.width) <= _MOST_LAGGING_WIDTH
+    return is_long and is_light and engine.sums_lie_as_a and not problem.is_causal
 
 
 def tiles(problem: Problem, target: Target) -> list[AttentionTile]:
@@ -120,18 +136,23 @@ def _fetched_vectors(problem: Problem, tile: AttentionTile) -> int:
     return ceil_div(vectors, tile.query_warps * engine.warp)
 
 
+def _registers(problem: Problem, tile: AttentionTile, rates: AttentionRates) -> float:
+    engine = problem.engine
+    fetched = _fetched_vectors(problem, tile) * 4 * engine.limbs
+    scores = tile.fragments * engine.rows * engine.depth / engine.warp
+    return _held_registers(problem, tile) + fetched + 1.5 * scores + rates.registers
+
+
 def cycles(problem: Problem, tile: AttentionTile, target: Target, rates: AttentionRates) -> float:
     engine, warps = problem.engine, tile.query_warps * tile.key_warps
     rows, threads = tile.fragments * engine.rows, warps * engine.warp
     keys, both = tile.key_warps * engine.depth, problem.depth + problem.width
-    groups = problem.items * ceil_div(problem.queries, rows * tile.query_warps)
+    groups = problem.items * problem.parts * ceil_div(problem.queries, rows * tile.query_warps)
     steps = longest = float(ceil_div(problem.keys, keys))
     if problem.is_causal:  # The first queries see only what came before them.
         steps -= min(problem.queries / keys, steps - 1) / 2
 
-    fetched = _fetched_vectors(problem, tile) * 4 * engine.limbs
-    scores = rows * engine.depth / engine.warp
-    registers = _held_registers(problem, tile) + fetched + 1.5 * scores + rates.registers
+    registers = _registers(problem, tile, rates)
     load, waves, spilling = occupancy(
         target, groups, threads, registers, shared_layout(problem, tile).vectors, rates.spill
     )

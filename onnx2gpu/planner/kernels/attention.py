@@ -4,27 +4,29 @@ from collections.abc import Sequence
 
 from onnx2gpu.graph.attention import Attention
 from onnx2gpu.graph.contraction import MatMul, Packed
-from onnx2gpu.graph.sizes import hint, product, round_up
+from onnx2gpu.graph.sizes import ceil_div, hint, product, round_up
 from onnx2gpu.graph.tensor import Tensor
-from onnx2gpu.planner.costs.attention import Problem, candidates, tiles
+from onnx2gpu.planner.costs.attention import Problem, candidates
 from onnx2gpu.planner.kernels import matmul
 from onnx2gpu.planner.kernels.family import Ranked
 from onnx2gpu.planner.mma import flash
 from onnx2gpu.planner.options import Options
 from onnx2gpu.planner.spec import KernelSpec
 
-MAX_HEAD_WIDTH = 128
-"""A subgroup keeps its queries and its results in registers."""
+MAX_PART_WIDTH = 128
+"""A subgroup keeps its queries and its results in registers. Wider heads are cut in two."""
 
 place = matmul.place
 
 
-def fits(scores: MatMul, result: Tensor, options: Options) -> bool:
-    widths = scores.inputs[0].shape[-1], result.shape[-1]
-    if not all(isinstance(width, int) and width <= MAX_HEAD_WIDTH for width in widths):
+def fits(scores: MatMul, result: Tensor, options: Options, nodes: Sequence[str] = ()) -> bool:
+    found = _offer(scores, result, options, nodes) if scores.dtype == result.dtype else None
+    if not found:
         return False
-    found = _offer(scores, result, options) if scores.dtype == result.dtype else None
-    return bool(found and tiles(_problem(scores, result, found), options.target))
+    most = MAX_PART_WIDTH * (2 if found.limbs == 1 and found.transposes_values else 1)
+    widths = scores.inputs[0].shape[-1], result.shape[-1]
+    is_narrow = all(isinstance(width, int) and width <= most for width in widths)
+    return is_narrow and bool(candidates(_problem(scores, result, found), options.target))
 
 
 def with_own_packing(node: Attention, options: Options) -> Tensor:
@@ -40,21 +42,26 @@ def with_own_packing(node: Attention, options: Options) -> Tensor:
 def engine(anchors: Sequence[Tensor], nodes: Sequence[str], options: Options) -> flash.Flash | None:
     (node,) = anchors
     assert isinstance(node, Attention)
-    return _offer(node.scores, node, options)
+    return _offer(node.scores, node, options, nodes)
 
 
-def _offer(scores: MatMul, result: Tensor, options: Options) -> flash.Flash | None:
-    in_half = options.in_half(scores.dtype, [scores.inputs[0].origin, result.origin])
+def _offer(
+    scores: MatMul, result: Tensor, options: Options, nodes: Sequence[str] = ()
+) -> flash.Flash | None:
+    """`nodes` are the others that decide the kernel's precision, once they are known."""
+    in_half = options.in_half(scores.dtype, [scores.inputs[0].origin, result.origin, *nodes])
     return flash.offer(scores, in_half, options.capabilities)
 
 
 def _problem(scores: MatMul, result: Tensor, found: flash.Flash) -> Problem:
     sizes = product(result.shape[:-2]), *scores.shape[-2:]
     items, queries, keys = map(hint, sizes)
-    depth = round_up(int(scores.inputs[0].shape[-1]), found.depth)
-    width = round_up(int(result.shape[-1]), found.columns)
+    depth, width = int(scores.inputs[0].shape[-1]), int(result.shape[-1])
+    parts = ceil_div(max(depth, width), MAX_PART_WIDTH)
+    depth = round_up(depth, parts * found.depth)
+    width = round_up(ceil_div(width, parts), found.columns)
     is_causal = isinstance(result, Attention) and result.limit is not None
-    return Problem(items, queries, keys, depth, width, is_causal, found)
+    return Problem(items, queries, keys, depth, width, parts, is_causal, found)
 
 
 def rank(spec: KernelSpec) -> Ranked:
