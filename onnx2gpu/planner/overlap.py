@@ -16,10 +16,10 @@ from onnx2gpu.graph.tensor import Elementwise, Input, Tensor, ancestry
 from onnx2gpu.planner.options import Options
 
 COUNTS = 2, 4, 8
-UPLOAD_RATE = 30e9
+UPLOAD_RATE = 25e9
 """Bytes a second over PCIe 5. A slower bus hides all the more work."""
-SUBMISSION_SECONDS = 10e-6
-"""What one more costs the device."""
+SUBMISSION_SECONDS = 15e-6
+"""What one more costs the host, and the device."""
 LEAST_GAIN = 0.03
 """Of a call. Less is within the error of the estimates."""
 _PRODUCT_EFFICIENCY = 0.7
@@ -66,7 +66,7 @@ def _cuts(outputs: Sequence[Tensor], batch: Input, options: Options) -> Iterator
             continue
         for count in (n for n in COUNTS if n <= hint(batch.shape[0])):
             arrival, computing = upload / count, latency + work / count
-            pace = max(arrival, computing + SUBMISSION_SECONDS)
+            pace = max(arrival, computing) + SUBMISSION_SECONDS
             join = speeds.dispatch + _traffic(node, options)
             sliced = arrival + (count - 1) * pace + computing + join
             yield Cut(node, count, (upload + latency + work - sliced) / call)
