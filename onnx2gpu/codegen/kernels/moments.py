@@ -111,12 +111,8 @@ def write_for_product(spec: KernelSpec, source: Source) -> dict[str, Any]:
 
 
 def _join(source: Source, moments: Moments, parts: Size) -> Join:
-    use = moments.use
-    length, epsilon = (
-        moments.inputs[0].size // moments.shape[1],
-        source.number(use.epsilon, FLOAT32),
-    )
-    return Join(length, parts, epsilon, use.is_centred)
+    use, length = moments.use, moments.inputs[0].size // moments.shape[1]
+    return Join(length, parts, source.number(use.epsilon, FLOAT32), use.is_centred)
 
 
 def _by_word(source: Source, name: str, *parameters: str) -> Function:
