@@ -15,7 +15,7 @@ from tests.test_matvec import dense, quantized
 WANTED = {
     "waits": lambda tile: tile.buffers < 1 and tile.fragments == (2, 2, 3),
     "waits-in-layers": lambda tile: tile.buffers < 1 and tile.warps[2] == 2 and tile.passes > 1,
-    "skews-by-two": lambda tile: tile.skew == 2 and tile.warps == (3, 2, 1),
+    "skews-by-two": lambda tile: tile.skew == 2 and tile.warps == (2, 2, 1),
     "skews-by-four": lambda tile: tile.skew == 4 and tile.warps == (4, 2, 2),
     "prefetches": lambda tile: tile.buffers > 0 and tile.fragments[2] == 2,
 }

@@ -65,6 +65,7 @@ class MatmulRates(NamedTuple):
     partial: float
     spill: float
     registers: float
+    limbs: float
     transient: float
     code: float
     overlap: float

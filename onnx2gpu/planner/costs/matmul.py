@@ -144,6 +144,8 @@ def cycles(
     registers = (
         results * k_warps / threads + held + rates.registers + 4 * (down + across) * engine.limbs
     )
+    # With few rows of fragments, compilers keep more of the limbs' partial sums in flight.
+    registers += (engine.limbs - 1) * rates.limbs / down
     load, waves, spilling = occupancy(
         target, count * splits, threads, registers, shared, rates.spill
     )

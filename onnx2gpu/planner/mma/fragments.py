@@ -20,14 +20,14 @@ MIN_PRODUCTS_IN_LIMBS = 1 << 24
 """Smaller float32 products take no longer on FMAs, which are more exact."""
 TYPICAL_OPEN_SIZE = 4096
 
-_FRAGMENTS = [*itertools.product((1, 2, 3, 4), (1, 2, 4)), (6, 2), (8, 2)]
+_FRAGMENTS = list(itertools.product((1, 2, 3, 4), (1, 2, 4)))
 _MOST_HELD_FRAGMENTS = 21
 """Of both operands in a step. More would not fit in registers."""
 _LEAST_TO_WAIT, _MOST_TO_PREFETCH = 4, 12
 """Fragments of results. With fewer, a warp has too little work to hide its loads behind, and with
 more, too few registers to hold them in."""
-_SKEWS = {1: (2, 4), 2: (2,)}
-"""By the number of limbs."""
+_SKEWS = 2, 4
+"""For halves. Limbs give a warp enough work to wait behind."""
 _MODEST_VECTORS = 5
 """Of shared memory for each thread. More would crowd out the cache."""
 
@@ -54,7 +54,7 @@ class Fragments(Engine):
     name = "fragments"
     stages_operands = False
     shapes = TileShapes(
-        (_FRAGMENTS, (1, 2, 3, 4), (1, 2, 3, 4, 6, 8), (1, 2, 4), (1, 2, 3, 4, 6, 8, 16)), 64, 512
+        (_FRAGMENTS, (1, 2, 3, 4), (1, 2, 4, 8), (1, 2, 4), (1, 2, 3, 4, 6, 8, 16)), 64, 512
     )
     software_shapes = TileShapes(([(1, 1)], (1,), (1, 2, 4), (1, 2, 4), (1, 2)), 1, 128)
 
@@ -94,7 +94,9 @@ class Fragments(Engine):
         modest = min(_MODEST_VECTORS * tile.threads, limit)
         fewest = next((n for n in passes if tile.having(0, n).shared_vectors <= modest), down)
         options = [tile.having(buffers, fewest) for buffers in prefetching + waiting]
-        skews = (skew for skew in _SKEWS[self.limbs] if waiting and skew <= max(tile.warps[:2]))
+        skews = (
+            skew for skew in _SKEWS if waiting and self.limbs == 1 and skew <= max(tile.warps[:2])
+        )
         options += [replace(options[-1], skew=skew) for skew in skews]
         return [option for option in options if option.shared_vectors <= limit]
 
