@@ -62,5 +62,5 @@ def test_a_few_queries_share_out_many_keys():
 def test_matrices_store_no_more_scores_than_a_binding_holds():
     options = Options(LARGE, half=True)
     for length, family in (1024, "matmul"), (8192, "fma_attention"):
-        model = model_of(attention(16, length, length, 256, 256), opset=23)
+        model = model_of(attention(16, length, length, 512, 512), opset=23)
         assert compiled(model, options)[0].kernels[-1].family == family
