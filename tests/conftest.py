@@ -7,6 +7,7 @@ from onnx2gpu.execution.store import SegmentStore  # noqa: E402
 from onnx2gpu_runtime.devices.device import open_device  # noqa: E402
 from onnx2gpu_runtime.errors import UnsupportedError  # noqa: E402
 from onnx2gpu_runtime.memory.allocator import MemoryUsage  # noqa: E402
+from tests.bfloat16_matrices import in_limbs  # noqa: E402
 from tests.oracle import CONFIGURATIONS  # noqa: E402
 
 
@@ -57,7 +58,10 @@ def stored_plans(monkeypatch, tmp_path):
 def precision(request, monkeypatch):
     """Shrink the device to a configuration, and give the precision to open Sessions with."""
     configuration, device = CONFIGURATIONS[request.param], open_device()
-    monkeypatch.setattr(device, "capabilities", configuration.applied_to(device.capabilities))
+    capabilities = configuration.applied_to(device.capabilities)
+    if configuration.uses_limbs:
+        capabilities = in_limbs(monkeypatch, capabilities)
+    monkeypatch.setattr(device, "capabilities", capabilities)
     return configuration.precision
 
 

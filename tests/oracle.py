@@ -267,6 +267,7 @@ class Configuration:
     precision: str | None = None
     limits: dict = field(default_factory=dict)
     hides_layouts: bool = False
+    uses_limbs: bool = False
 
     def applied_to(self, capabilities):
         if self.hides_layouts and capabilities.matrix:
@@ -277,6 +278,7 @@ class Configuration:
 CONFIGURATIONS = {
     "fp32": Configuration(),
     "fp16": Configuration("fp16"),
+    "limbs": Configuration(uses_limbs=True),
     "no-layouts": Configuration("fp16", hides_layouts=True),
     "no-matrices": Configuration("fp16", {"matrix": None}),
     "no-float16": Configuration("fp16", {"matrix": None, "float16": False}),

@@ -1,9 +1,10 @@
-"""Proves that a plan is free of races, from nothing but what the runtime is given."""
+"""Proves that a plan has no races and fits a device, from what the runtime is given."""
 
 from itertools import accumulate, combinations
 
 from onnx2gpu.codegen.executable import Executable
 from onnx2gpu_runtime.plan import MAX_CONSTANTS, Role
+from tests.shared_memory import shared_bytes
 
 MAX_GRID_ROWS = 65_535
 STARTS_FILLED = {Role.INPUT, Role.WEIGHT, Role.COUNTERS, Role.STATUS}
@@ -83,6 +84,11 @@ def check_limits(plan, extents, capabilities, has_live_sizes):
             assert extents.nbytes[buffer] <= parts * plan.part_bytes or has_live_sizes
 
 
+def check_shared_memory(plan, capabilities):
+    for dispatch in plan.dispatches:
+        assert shared_bytes(dispatch.shader) <= capabilities.shared_bytes, "too much shared memory"
+
+
 def check_every_plan(monkeypatch, capabilities):
     """From now on, check each plan at each shape that a Session evaluates it for."""
     evaluate = Executable.extents
@@ -90,6 +96,7 @@ def check_every_plan(monkeypatch, capabilities):
     def checked(executable, values):
         extents = evaluate(executable, values)
         check_plan(executable.plan, extents, capabilities, bool(executable.live))
+        check_shared_memory(executable.plan, capabilities)
         return extents
 
     monkeypatch.setattr(Executable, "extents", checked)

@@ -110,7 +110,7 @@ def test_the_values_of(name):
     check(*PLANS[name][0])
 
 
-@configurations("fp16", slow=["fp32", "no-subgroups", "small-limits"])
+@configurations("fp16", slow=["fp32", "limbs", "no-subgroups", "small-limits"])
 @table(
     {
         "patch": block(X),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx2gpu.planner.kernels import convolution
-from tests.oracle import case, check, const, knows_layouts, node, normal, table
+from tests.oracle import case, check, configurations, const, knows_layouts, node, normal, table
 from tests.planning import kernels_of, pick_tiles
 
 
@@ -61,10 +61,11 @@ def always(monkeypatch):
     assert bool(taken) == knows_layouts()
 
 
+@configurations("fp16", slow=["limbs"])
 @table(CONVOLUTIONS)
-def test_values(row, always):
+def test_values(row, always, precision):
     always()
-    row.check(precision="fp16")
+    row.check(precision=precision)
 
 
 @pytest.mark.slow

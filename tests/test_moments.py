@@ -64,7 +64,7 @@ def test_tiles_that_span_images_leave_it_to_a_pass_in_vectors_of_channels():
 
 
 @pytest.mark.slow
-@configurations("fp16", "fp32")
+@configurations("fp16", "fp32", "limbs")
 @pytest.mark.parametrize(
     "result",
     [wide(2, 27, 40), wide(2, 32, kernel=1), wide(2, 33, kernel=1), wide(x=upsampled(13))],

@@ -8,7 +8,6 @@ import pytest
 from onnx import TensorProto
 
 import onnx2gpu
-from onnx2gpu.planner.mma import fragments
 from onnx2gpu_runtime.devices.device import open_device
 from tests.oracle import (
     Example,
@@ -150,10 +149,9 @@ SPREADING = {
 }
 
 
-@configurations("fp32", "fp16")
+@configurations("fp32", "fp16", slow=["limbs"])
 @pytest.mark.parametrize("name", SPREADING)
-def test_nan_and_infinity_reach_what_they_should(name, precision, monkeypatch):
-    monkeypatch.setattr(fragments, "MIN_PRODUCTS_IN_LIMBS", 0)
+def test_nan_and_infinity_reach_what_they_should(name, precision):
     x = np.random.default_rng(0).normal(size=(4, 12, 5, 7)).astype(np.float32)
     x[0, -1, -1, -1] = np.uint32(0x7FFFFFFF).view(np.float32)  # the NaN that GPUs make
     x[2, 0, 0, 0] = np.inf

@@ -9,7 +9,13 @@ from models import zoo_graphs
 from onnx2gpu.codegen.kernels import WRITERS
 from onnx2gpu.planner.memory import MAX_CROWD
 from tests.oracle import const, node, normal
-from tests.plan_checker import check_plan, live_buffers, peak_live_bytes, stages
+from tests.plan_checker import (
+    check_plan,
+    check_shared_memory,
+    live_buffers,
+    peak_live_bytes,
+    stages,
+)
 from tests.planning import DEVICES, LARGE, compiled, model_of
 
 
@@ -49,6 +55,13 @@ def test_dispatches_of_a_network(name, most, device, monkeypatch):
         assert len(planned(network(name), DEVICES[device])[0].dispatches) > most
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["large-fp16", "large-fp32"])
+@pytest.mark.parametrize("name", zoo_graphs.NAMES + zoo_graphs.HEAVY)
+def test_a_network_fits_shared_memory(name, device):
+    check_shared_memory(planned(network(name), DEVICES[device])[0], LARGE)
+
+
 def test_equal_layers_are_written_once(monkeypatch):
     written, write = [], WRITERS["matmul"]
     monkeypatch.setitem(WRITERS, "matmul", lambda spec: written.append(spec) or write(spec))
@@ -85,6 +98,12 @@ def test_the_checker_sees_a_missing_barrier():
     racing = tuple(replace(dispatch, barrier=False) for dispatch in plan.dispatches)
     with pytest.raises(AssertionError, match="no barrier"):
         check_plan(replace(plan, dispatches=racing), extents, LARGE)
+
+
+def test_the_checker_sees_too_much_shared_memory():
+    plan, _ = plan_of(conv(normal(1, 16, 8, 8)))
+    with pytest.raises(AssertionError, match="shared memory"):
+        check_shared_memory(plan, replace(LARGE, shared_bytes=256))
 
 
 def test_the_checker_sees_overlapping_buffers():

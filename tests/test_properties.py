@@ -26,9 +26,9 @@ from onnx2gpu.planner.costs import patch as patch_costs
 from onnx2gpu.planner.fusion import epilogues, rereads
 from onnx2gpu.planner.kernels import attention, rows
 from onnx2gpu.planner.kernels import convolution as halos
-from onnx2gpu.planner.mma import flash, fragments
 from onnx2gpu.planner.rules import gated_product, normalized_window, partial_sums, projection
 from onnx2gpu_runtime.devices.device import open_device
+from tests.bfloat16_matrices import in_limbs
 from tests.plan_checker import check_every_plan
 from tests.planning import pick_tiles
 from tests.random_graphs import RUNS
@@ -57,8 +57,6 @@ THRESHOLDS = {
         (legalize, "MIN_MATVEC_WEIGHTS", 0),
         (rereads, "WORTH_A_DISPATCH", 0),
         (rereads, "OPERATIONS_WORTH_A_DISPATCH", 0),
-        (flash, "MIN_PRODUCTS_IN_LIMBS", 0),
-        (fragments, "MIN_PRODUCTS_IN_LIMBS", 0),
     ],
     "every halo": [
         (halos, name, 2) for name in ("MIN_PRODUCTS_PER_CORE", "MIN_PIXELS", "MIN_TAPS")
@@ -93,6 +91,7 @@ CHANCES = dict.fromkeys(LIMITS, 0.15) | {
     "small bindings": 0.15,
     "tiles of a GPU": 0.04,  # which a software driver is slow to compile
     "fp16": 0.45,
+    "limbs": 0.4,
     "unfused": 0.15,
     "as if large": 0.4,
     "as if long": 0.2,
@@ -133,6 +132,8 @@ def configure(patch, graph, random):
     """Draw a configuration and apply it. The set that it returns grows as kernels are chosen."""
     drawn = {name for name, chance in CHANCES.items() if random.random() < chance}
     capabilities = capabilities_for(drawn, graph)
+    if "limbs" in drawn:
+        capabilities = in_limbs(patch, capabilities)
     patch.setattr(open_device(), "capabilities", capabilities)
     check_every_plan(patch, capabilities)
     for name in drawn & THRESHOLDS.keys():

@@ -56,7 +56,7 @@ def test_products_of_halves(row, precision):
     row.check(precision=precision)
 
 
-@configurations("fp32", "fp16", "no-layouts")
+@configurations("fp32", "fp16", "limbs", "no-layouts")
 @pytest.mark.slow
 def test_unaligned_rows_are_stored_one_by_one(monkeypatch, precision):
     monkeypatch.setattr(matmul, "MIN_UNALIGNED_RESULTS", 0)

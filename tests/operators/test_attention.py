@@ -34,7 +34,7 @@ def angles(pairs):
     return const(uniform(-1, 1, 20, pairs)), const(uniform(-1, 1, 20, pairs))
 
 
-@configurations("fp32", slow=["fp16"])
+@configurations("fp32", slow=["fp16", "limbs"])
 def test_a_cache_that_starts_empty(precision):
     new = [normal(2, "new", width) for width in (64, 32, 32)]
     past = [normal(2, 2, "past", 16) for _ in range(2)]

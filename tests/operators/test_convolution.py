@@ -126,7 +126,7 @@ PRODUCT_VARIANTS = {
 }
 
 
-@configurations(*PRODUCT_PATHS)
+@configurations(*PRODUCT_PATHS, slow=["limbs"])
 @table(CONVOLUTIONS | PRODUCTS)
 def test_on_each_product_path(row, precision):
     row.check(precision=precision)
