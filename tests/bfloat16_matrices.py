@@ -47,10 +47,10 @@ def in_limbs(monkeypatch, capabilities):
         return capabilities
     to_spirv = compiler.to_spirv
 
-    def emulated(source, *options):
+    def emulated(source, version, unrolled=False):
         if _EXTENSION in source:
             source = source.replace(_EXTENSION, _TYPES).replace(_FIRST_USE, _PRODUCT + _FIRST_USE)
-        return to_spirv(source, *options)
+        return to_spirv(source, version, unrolled)
 
     monkeypatch.setattr(compiler, "to_spirv", emulated)
     return replace(capabilities, matrix=replace(matrix, bfloat16=True))
