@@ -91,7 +91,7 @@ def test_a_convolution_and_its_window_are_one_kernel(row, precision):
     assert families(row.check(precision=precision), row)[-1] == "patch"
 
 
-@pytest.mark.parametrize("rank", [0, 7, -1])
+@pytest.mark.parametrize("rank", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in (7, -1))])
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_the_patches_of_a_gpu(monkeypatch, precision, rank):
     device = open_device()
