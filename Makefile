@@ -9,8 +9,9 @@ demo: .venv/has-demo
 	$(BIN)/onnx2gpu devices 2>/dev/null || $(BIN)/onnx2gpu devices --install-software
 	$(BIN)/python -m models.demo
 
+# Most of the time goes to the software driver's compiler, so the quick tests turn off its optimiser.
 test: lint test-driver
-	$(BIN)/pytest -n 2 -m "not slow"
+	GALLIVM_PERF=nopt $(BIN)/pytest -n 2 -m "not slow"
 
 test-all: lint test-driver .venv/has-slow-tests
 	$(BIN)/pytest -n 2
