@@ -232,6 +232,17 @@ def test_tiny_weights_that_meet_huge_channels(magnify, count, precision):
     check(product(node("MatMul", huge, const(SQUARE / UNITS[:, None]))), precision=precision)
 
 
+@pytest.mark.parametrize("use", ["weights", "factors"])
+def test_tiny_channels_of_a_hidden_layer_that_are_magnified(use):
+    normalized = node("LayerNormalization", rows(), ONES)
+    hidden = node("Relu", node("MatMul", normalized, const(SQUARE / UNITS)))
+    if use == "weights":
+        y = node("MatMul", hidden, const(SQUARE * UNITS[:, None]))
+    else:
+        y = node("Add", product(hidden), node("Mul", hidden, const(UNITS)))
+    check(product(y), precision="fp16")
+
+
 def test_a_large_mean_is_seen_by_a_kernel_with_no_binding_to_spare(monkeypatch):
     device = open_device()
     monkeypatch.setattr(device, "capabilities", replace(device.capabilities, max_bindings=4))

@@ -39,7 +39,7 @@ class Uses:
         for node in self.flow.nodes:
             if node.inputs and node.outputs:
                 self._classify(node)
-        self._mark_hidden_layers()
+        self._hidden = self._hidden_layers()
 
     def wide_nodes(self, half: bool) -> frozenset[str]:
         """The nodes that need float32. Without `half`, only declared float16 is at stake."""
@@ -73,7 +73,10 @@ class Uses:
 
     def absorbs(self, need: Need | None) -> Callable[[str], bool]:
         """A test of whether a need of a value ends at the node that computes it."""
-        return lambda value: need is not None and self._absorbed.get(value, Need.NONE) >= need
+        if need is None:
+            return lambda _: False
+        hidden = self._hidden if need > Need.RANGE else ()
+        return lambda value: value in hidden or self._absorbed.get(value, Need.NONE) >= need
 
     def _named(self, names: Iterable[str]) -> Iterator[Node]:
         wanted = set(names)
@@ -100,20 +103,23 @@ class Uses:
             elif operator in _SCALES and any(map(_is_deviation, statistics)):
                 self._absorbed[node.outputs[0]] = Need.DIGITS  # a normalisation, spelled out
 
-    def _mark_hidden_layers(self) -> None:
-        """Let an activation between a normalisation and a product absorb every need.
+    def _hidden_layers(self) -> set[str]:
+        """The activations between a normalisation and a product, where a need for digits ends.
 
-        It carries the errors of the layers before that normalisation, so float32 would gain little.
+        They carry the errors of the layers before that normalisation, so float32 would gain little.
+        A need for range goes on, as their small channels are those of the product before them.
         """
         flow, operators = self.flow, {x: node.operator for x, node in self.flow.producer.items()}
-        ends = set(filter(self.absorbs(Need.DIGITS), operators))
+        ends = {x for x, need in self._absorbed.items() if need is Need.DIGITS}
         normal = {
             x for x in ends if operators[x] in kinds.NORMALIZATIONS or operators[x] in _SCALES
         }
-        for x in flow.downstream(normal, (ends - normal).__contains__):
-            is_hidden = any(operators.get(y) in kinds.WEIGHTS for y in flow.readers.get(x, ()))
-            if is_hidden and operators.get(x) in kinds.ACTIVATIONS:
-                self._absorbed[x] = Need.DIGITS
+        return {
+            x
+            for x in flow.downstream(normal, (ends - normal).__contains__)
+            if operators.get(x) in kinds.ACTIVATIONS
+            and any(operators.get(y) in kinds.WEIGHTS for y in flow.readers.get(x, ()))
+        }
 
     def _positions(self, node: Node) -> Sequence[str]:
         """The inputs that need their digits."""
@@ -127,8 +133,9 @@ class Uses:
         """The inputs whose underflow a node would make visible."""
         inputs, epsilon = node.inputs, node.attributes.get("epsilon", _EPSILON)
         for value, factor in self._huge_factors(node):
-            # Uneven factors may single out rows, which no product mixes.
-            yield value, Need.RANGE if factor.size == 1 else Need.RATIOS
+            yield value, Need.RANGE
+            if factor.size > 1:  # Uneven factors may single out rows, which no product mixes.
+                yield value, Need.RATIOS
         if node.operator in ("Div", "Reciprocal") and not self._is_spread(inputs[-1]):
             yield inputs[-1], Need.RANGE
         elif node.operator == "LpNormalization" and node.attributes.get("p") == 1:
