@@ -55,15 +55,17 @@ def compile_graph(
     rewritten = legalize(overlap_upload(appended, batch, options), options)
     kernels = plan_kernels(dict(zip(rewritten, outputs.values(), strict=True)), options)
     dispatches = list(generate(kernels))
-    operands = [operand for kernel in kernels for operand in kernel.bound_operands]
-    slices = {storage for x, storage in operands if isinstance(x, Slice)}
+    operands = (operand for kernel in kernels for operand in kernel.bound_operands)
+    # By role, since a kernel may be given partial results in the place of an input.
+    given = {x: s for x, s in operands if isinstance(x, Input) and s.role is Role.INPUT}
+    slices = {storage for x, storage in given.items() if isinstance(x, Slice)}
     order = schedule([code.uses for _, code in dispatches], slices)
     stages = with_prefetches([[dispatches[i] for i in stage] for stage in order], options.target)
 
     appends = [kernel for kernel in kernels if isinstance(kernel.result, Append | Update)]
     caches = {kernel.storage: kernel.operands[kernel.result.inputs[0]] for kernel in appends}
     bound = {*caches.values(), *(use.storage for _, code in dispatches for use in code.uses)}
-    inputs = {x: storage for x, storage in operands if isinstance(x, Input) and storage in bound}
+    inputs = {x: storage for x, storage in given.items() if storage in bound}
     stored = {kernel.result: kernel.storage for kernel in kernels}
     results = [stored[x] for x in rewritten]
     arguments = list(inputs.values())

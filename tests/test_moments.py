@@ -81,6 +81,14 @@ def test_open_sizes(precision):
     check(as_pytorch_exports(features("w")), sizes=[{"w": 29}, {"w": 40}], precision=precision)
 
 
+def test_an_input_may_be_read_for_its_moments_alone():
+    x = normal(2, CHANNELS, SIDE, SIDE * 8)
+    deviations = node("Sub", x, node("ReduceMean", x, [1, 2, 3]))
+    variance = node("ReduceMean", node("Mul", deviations, deviations), [1, 2, 3])
+    assert families(variance)[:2] == ["moments", "join"]
+    check(variance)
+
+
 def test_a_large_mean_and_an_outlier_cost_no_digits():
     x = (np.random.default_rng(0).normal(size=(1, CHANNELS, SIDE, 29)) + 1000).astype(np.float32)
     x[0, 0, 0, 0] = 0

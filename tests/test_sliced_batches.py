@@ -100,6 +100,14 @@ def test_slices_give_the_results_of_the_whole(name):
 
 
 @pytest.mark.usefixtures("small_batches")
+def test_the_moments_of_a_slice_are_no_input():
+    gains = [const(normal(12))] * 2
+    y = node("GroupNormalization", normal(2, 12, 28, 28), *gains, num_groups=2)
+    session = check(node("Relu", node("Conv", y, const(normal(8, 12, 1, 1)))))
+    assert slice_counts(session) == [2]
+
+
+@pytest.mark.usefixtures("small_batches")
 def test_an_open_batch_has_uneven_slices(either_device):
     session = compare(network(), *(feed(items, seed=items) for items in (5, 4, 7, 15)))
     assert slice_counts(session) == [4]

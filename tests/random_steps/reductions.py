@@ -17,6 +17,19 @@ def reduction(g, x):
     return g.add("Sub", x, reduced) if reduced.rank == x.rank and g.chance(0.4) else reduced
 
 
+@step(2)
+def statistics(g, x):
+    """A variance that normalises nothing, as in the pooling of speaker embeddings."""
+    axes = g.pick(any_axes(g, x), list(range(any_axis(g, x) % x.rank, x.rank)))
+    need(all(x.least[axis] for axis in axes))
+    mean = g.add("ReduceMean", x, axes)
+    deviations = g.add("Sub", x, mean)
+    spread = g.add("ReduceMean", g.add("Mul", deviations, deviations), axes)
+    if g.chance(0.5):
+        spread = g.add("Sqrt", g.add("Add", spread, 0.25))
+    return g.add("Concat", mean, spread, axis=axes[0]) if g.chance(0.5) else spread
+
+
 @step(1)
 def order(g, x):
     axis = any_axis(g, x)
