@@ -24,10 +24,13 @@ Words_keep{{ n }} keep_words{{ n }}[{{ level.rounds }}];
 {% endif %}
 void add_level{{ n }}() {
     const int LANES = {{ level.lanes }}, WIDTH = {{ level.width }};
-    REPEAT for (int round = 0; round < {{ level.rounds }}; round++) {
+{# Unrolled, a long level's loads would all start at once, and spill. #}
+{% set is_long = not level.prefetches and level.rounds * level.steps > core.held_vectors %}
+{% set repeat = "[[dont_unroll]]" if is_long else "REPEAT" %}
+    {{ repeat }} for (int round = 0; round < {{ level.rounds }}; round++) {
         float totals[LANES], sums[WIDTH];
         [[unroll]] for (int lane = 0; lane < LANES; lane++) totals[lane] = 0.0;
-        REPEAT for (int step = 0; step < {{ level.steps }}; step++) {
+        {{ repeat }} for (int step = 0; step < {{ level.steps }}; step++) {
             ivec2 place = nearest_term{{ n }}(round, step);
             float values[LANES] =
                 terms{{ n }}(place.x, place.y{{ ", term_words%d[round][step]" % n if level.prefetches }});

@@ -18,6 +18,7 @@ from onnx2gpu.graph.sizes import Call, Expr, Size, ceil_div, is_live, terms_of
 from onnx2gpu.limits import MAX_ELEMENTS
 from onnx2gpu.planner.schedule import Use
 from onnx2gpu.planner.storage import Storage
+from onnx2gpu.targets import target_for
 from onnx2gpu_runtime import cache as disk
 from onnx2gpu_runtime.capabilities import Capabilities
 from onnx2gpu_runtime.errors import UnsupportedError
@@ -241,6 +242,7 @@ class Source:
 
     def _text(self, template: str, groups: Size, repeats: bool, parameters: dict[str, Any]) -> str:
         capabilities = self.capabilities
+        parameters = parameters | {"core": target_for(capabilities).multiprocessor}
         if capabilities.max_loop_iterations and self.can_report:
             self.enable_reports()
         context = {

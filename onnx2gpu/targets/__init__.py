@@ -30,7 +30,7 @@ class Multiprocessor(NamedTuple):
     hoists_loads: bool
     """Whether its compiler starts all the loads of an unrolled loop at once, even if they spill."""
     held_vectors: float
-    """Of a row. A reduction's loops over more stay rolled, or a compiler would keep them all."""
+    """Of a thread. A sum's loops over more stay rolled, or a compiler would keep them all."""
     window_registers: int
     """For the address and the bounds of a window's load, beyond what the fitted rates count."""
     prefetched_results: int

@@ -95,7 +95,6 @@ def tile_parameters(
         "rows": rows,
         "columns": node.shape[-1],
         "steps": steps,
-        "core": spec.options.target.multiprocessor,
         "refetches": not isinstance(steps, int) or steps > tile.splits,
         "operands": loaders,
         "type": source.type(node.dtype),
