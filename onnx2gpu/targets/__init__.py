@@ -35,6 +35,8 @@ class Multiprocessor(NamedTuple):
     """For the address and the bounds of a window's load, beyond what the fitted rates count."""
     prefetched_results: int
     """The most of a thread's vectors whose epilogues may ask for their operands together."""
+    stacked_warps: int
+    """The most that may share out the pixels of a convolution's tile before the compiler spills."""
 
 
 class MatmulRates(NamedTuple):

@@ -58,6 +58,8 @@ def tiles(problem: Problem, target: Target) -> Iterator[HaloTile]:
         columns = across * wide * engine.columns
         if not (tall * wide * deep in _WARPS and threads <= capabilities.max_threads):
             continue
+        if tall > target.multiprocessor.stacked_warps:
+            continue
         if deep > blocks or (columns >= 2 * problem.outputs and wide > 1):
             continue
         ahead = min(_ahead(down, across * engine.limbs * engine.copies), phases)
