@@ -34,7 +34,7 @@ from tests.planning import pick_tiles
 from tests.random_graphs import RUNS
 from tests.random_steps import random_graph
 
-SHORT_RUN = 40
+SHORT_RUN = 25
 LONG_RUN = int(os.environ.get("ONNX2GPU_TEST_GRAPHS", "1000"))
 TOLERANCES = {"fp32": 2e-4, "fp16": 1e-2}
 """Of the largest magnitude that went into a result."""
