@@ -3,6 +3,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# The tests start many processes, so each module is compiled once, when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-clients test-wine lint test-driver
 
 demo: .venv/has-demo
@@ -34,7 +37,7 @@ test-driver: .venv/has-dev
 	$(BIN)/onnx2gpu devices --install-software --install-validation || $(BIN)/onnx2gpu devices
 
 .venv/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
 	touch $@
 
 $(BIN)/python:

@@ -158,7 +158,9 @@ def test_indexing_is_numpys(session, grown):
         array[2]
 
 
-@pytest.mark.parametrize("spelling", ["genai", "optimum", "dynamo"])
+@pytest.mark.parametrize(
+    "spelling", ["genai", pytest.param("optimum", marks=pytest.mark.slow), "dynamo"]
+)
 def test_no_token_plans_and_few_record(spelling, tmp_path):
     shape = decoders.Shape(layers=2, width=64, inner=64, heads=4, kv_heads=2, vocabulary=32)
     path = decoders.write(tmp_path / "model.onnx", shape, spelling=spelling)

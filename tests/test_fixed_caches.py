@@ -156,6 +156,7 @@ def test_a_shared_buffer_is_written_in_place(nodes):
     assert updates(session) == [2] and session._executor._idle[0].workspace.recorded == 1
 
 
+@pytest.mark.slow
 def test_a_decoder_records_its_step_once(tmp_path):
     shape = decoders.Shape(layers=1, width=64, inner=64, heads=4, kv_heads=2, vocabulary=32)
     path = decoders.write(tmp_path / "model.onnx", shape, spelling="opset24")

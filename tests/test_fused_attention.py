@@ -62,7 +62,7 @@ def either_loop(request, monkeypatch):
     monkeypatch.setattr(costs, "LEAST_LAGGING_STEPS", 0 if request.param == "lagging" else 1000)
 
 
-@configurations("fp16", "no-layouts")
+@configurations("no-layouts", slow=["fp16"])
 @pytest.mark.parametrize(
     ("width", "value_width", "rank"),
     [(15, 20, -1), pytest.param(64, 64, 0, marks=SLOW), pytest.param(80, 8, 1, marks=SLOW)],

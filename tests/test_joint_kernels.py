@@ -100,7 +100,7 @@ def test_the_patches_of_a_gpu(monkeypatch, precision, rank):
     check(depthwise(expanded(1, 24, 15, 16), 20), precision=precision)
 
 
-@configurations("fp32", "fp16")
+@configurations("fp32", slow=["fp16"])
 @pytest.mark.parametrize("channels", [3, 9, 18, 35])
 def test_a_tile_wider_than_the_channels_leaves_the_next_pixel_alone(
     monkeypatch, precision, channels

@@ -18,6 +18,8 @@ from tests.plan_checker import (
 )
 from tests.planning import DEVICES, LARGE, compiled, model_of
 
+QUICK = {"decoder", "mobilenet_v2", "resnet50"}
+
 
 def planned(proto, options):
     compilation, extents = compiled(proto, options)
@@ -39,7 +41,10 @@ def conv(x, channels=16):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", zoo_graphs.NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in zoo_graphs.NAMES],
+)
 def test_memory_is_near_the_peak_of_what_is_live(name, device):
     plan, extents = planned(network(name), DEVICES[device])
     assert extents.arena_bytes <= 1.25 * peak_live_bytes(plan, extents)

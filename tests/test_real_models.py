@@ -71,6 +71,7 @@ def test_quantised_encoder_is_as_near_its_original_as_in_onnx_runtime():
         assert relative_error(got, want) == pytest.approx(relative_error(other, want), rel=0.02)
 
 
+@pytest.mark.slow
 def test_demo_finds_every_line(tmp_path):
     result = CliRunner().invoke(demo.main, ["--folder", str(tmp_path)], catch_exceptions=False)
     assert "Found 9 lines" in result.output
