@@ -26,7 +26,10 @@ def test_all_spellings_are_one_model(weights, tmp_path):
 
 # The software driver takes about a second to compile each shader that uses matrices.
 @configurations("no-matrices", pytest.param("fp32", marks=pytest.mark.slow))
-@pytest.mark.parametrize("spelling", decoders.SPELLINGS)
+@pytest.mark.parametrize(
+    "spelling",
+    [pytest.param(x, marks=() if x == "genai" else pytest.mark.slow) for x in decoders.SPELLINGS],
+)
 def test_a_spelling_decodes_like_onnx_runtime(spelling, precision, tmp_path):
     path = decoders.write(tmp_path / "model.onnx", spelling=spelling)
     want = decode(Decoder(Oracle(path)), PROMPTS, STEPS)

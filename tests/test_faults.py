@@ -122,6 +122,9 @@ def use(session):
         check_call(session, rows)
 
 
+@pytest.mark.parametrize(
+    "either_device", ["mapped", pytest.param("staged", marks=pytest.mark.slow)], indirect=True
+)
 def test_running_out_of_memory_at_any_call(either_device, monkeypatch):
     imports_pages = either_device.imports_pages
     for number in itertools.count():

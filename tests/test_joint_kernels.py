@@ -85,7 +85,7 @@ def test_patches_on_any_device(row, precision):
     row.check(precision=precision)
 
 
-@configurations("fp32", "fp16")
+@configurations("fp32", slow=["fp16"])
 @table(PATCHES | MORE_PATCHES)
 def test_a_convolution_and_its_window_are_one_kernel(row, precision):
     assert families(row.check(precision=precision), row)[-1] == "patch"

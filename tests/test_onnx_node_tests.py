@@ -57,7 +57,7 @@ def check_all(cases):
 
 
 @pytest.mark.parametrize(
-    "share", [pytest.param(n, marks=pytest.mark.slow if n % 8 else ()) for n in range(SHARES)]
+    "share", [pytest.param(n, marks=pytest.mark.slow if n % 16 else ()) for n in range(SHARES)]
 )
 def test_core_cases(share):
     check_all(core_cases()[share::SHARES])

@@ -142,7 +142,11 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("program", [["program.py"], ["-m", "program"]], ids=["script", "module"])
+@pytest.mark.parametrize(
+    "program",
+    [["program.py"], pytest.param(["-m", "program"], marks=pytest.mark.slow)],
+    ids=["script", "module"],
+)
 def test_exec_uses_it_where_onnx_runtime_is_too_old(program, tmp_path, monkeypatch):
     (tmp_path / "old").mkdir()
     (tmp_path / "old/onnxruntime.py").write_text("__version__ = '1.24.4'")

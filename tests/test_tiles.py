@@ -50,7 +50,7 @@ PRODUCTS = {
 }
 
 
-@configurations("fp16", "no-layouts")
+@configurations("fp16", slow=["no-layouts"])
 @table({name: case(x) for name, x in PRODUCTS.items()})
 def test_products_of_halves(row, precision):
     row.check(precision=precision)

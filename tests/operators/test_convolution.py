@@ -161,7 +161,12 @@ def random_convolution(seed):
 
 
 @pytest.mark.parametrize(
-    ("seed", "precision"), list(enumerate(PRODUCT_PATHS * 8)), indirect=["precision"]
+    ("seed", "precision"),
+    [
+        pytest.param(seed, path, marks=() if seed < 6 else pytest.mark.slow)
+        for seed, path in enumerate(PRODUCT_PATHS * 8)
+    ],
+    indirect=["precision"],
 )
 def test_random_convolution(seed, precision):
     check(random_convolution(seed), precision=precision)

@@ -24,7 +24,8 @@ def test_the_layers_have_nothing_to_say():
     assert result.returncode == 0, result.stdout
 
 
-def test_the_layers_accept_generated_kernels():
+@pytest.mark.parametrize("precision_name", ["fp32", pytest.param("fp16", marks=pytest.mark.slow)])
+def test_the_layers_accept_generated_kernels(precision_name):
     convolutions = ["stem", "grouped", "open", "open-depthwise", "transposed", "batches"]
     reductions = ["rows", "columns", "one-long-axis", "softmax"]
     operators = [
@@ -32,11 +33,7 @@ def test_the_layers_accept_generated_kernels():
         *(f"test_reductions.py::test_reduction_kernels[{row}-{{}}]" for row in reductions),
     ]
     result = run_pytest(
-        *(
-            f"tests/operators/{test.format(kind)}"
-            for test in operators
-            for kind in ("fp32", "fp16")
-        ),
+        *(f"tests/operators/{test.format(precision_name)}" for test in operators),
         "tests/test_changing_shapes.py::test_new_shapes_need_no_plan_and_no_pipeline",
         "tests/test_other_gpus.py",
         "-m=not slow",
