@@ -159,7 +159,7 @@ def test_indexing_is_numpys(session, grown):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["genai", pytest.param("optimum", marks=pytest.mark.slow), "dynamo"]
+    "spelling", ["genai", *(pytest.param(x, marks=pytest.mark.slow) for x in ("optimum", "dynamo"))]
 )
 def test_no_token_plans_and_few_record(spelling, tmp_path):
     shape = decoders.Shape(layers=2, width=64, inner=64, heads=4, kv_heads=2, vocabulary=32)

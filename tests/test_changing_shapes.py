@@ -64,7 +64,7 @@ def test_a_repeated_shape_is_not_recorded_again():
     assert runner.workspace.recorded == recorded
 
 
-@configurations("fp32", "fp16")
+@configurations("fp32", slow=["fp16"])
 def test_all_plans_share_one_copy_of_the_weights(precision):
     session = compare(RECOGNISER, image(1, 2), precision=precision)
     cache = segments(session)

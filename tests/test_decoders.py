@@ -38,6 +38,7 @@ def test_a_spelling_decodes_like_onnx_runtime(spelling, precision, tmp_path):
     assert max(map(relative_error, got, want)) < HALF_ERROR
 
 
+@pytest.mark.slow
 def test_a_merged_decoder_decodes_like_onnx_runtime(tmp_path, monkeypatch):
     shape = decoders.Shape(layers=1, width=32, inner=64, heads=2, kv_heads=2, vocabulary=1024)
     path = decoders.write_whisper(tmp_path / "model.onnx", shape)

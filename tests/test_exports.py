@@ -48,6 +48,7 @@ def test_encoder(exporter):
         export.check(tokens=tokens(batch, length), mask=mask)
 
 
+@pytest.mark.slow
 @both_exporters
 def test_decoder_with_a_cache_that_starts_empty(exporter):
     export, batch = Export("decoder", exporter), 2

@@ -49,6 +49,7 @@ def entries(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_private_cache(cache_folder):
     script = "print(check_call(open_layer()).shape)"
     with ThreadPoolExecutor(2) as pool:

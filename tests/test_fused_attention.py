@@ -77,8 +77,9 @@ def test_it_is_one_kernel_for_any_lengths(monkeypatch, precision, width, value_w
     assert families(session, feed) == [FUSED]
 
 
+@SLOW
 @configurations("fp16")
-@pytest.mark.parametrize(("width", "value_width"), [(40, 20), pytest.param(8, 50, marks=SLOW)])
+@pytest.mark.parametrize(("width", "value_width"), [(40, 20), (8, 50)])
 def test_workgroups_share_a_wide_head(monkeypatch, precision, width, value_width):
     monkeypatch.setattr(attention, "MAX_PART_WIDTH", 32)
     session, oracle = sessions(width, value_width)

@@ -101,7 +101,7 @@ def test_what_the_model_shows_to_need_float32(row):
 LONG_CHANNELS = node("Add", conv(normal(1, 8, 48, 48)), 300.0)
 
 
-@configurations("fp16", "no-float16")
+@configurations("fp16", slow=["no-float16"])
 @table(
     {
         "large-input": two_products(rows(1e6)),

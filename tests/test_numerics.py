@@ -149,7 +149,7 @@ SPREADING = {
 }
 
 
-@configurations("fp32", "fp16", slow=["limbs"])
+@configurations("fp32", slow=["fp16", "limbs"])
 @pytest.mark.parametrize("name", SPREADING)
 def test_nan_and_infinity_reach_what_they_should(name, precision):
     x = np.random.default_rng(0).normal(size=(4, 12, 5, 7)).astype(np.float32)

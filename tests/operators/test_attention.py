@@ -191,7 +191,7 @@ def test_contrib(row):
     row.check()
 
 
-@configurations("fp16", "no-matrices")
+@configurations("no-matrices", slow=["fp16"])
 @pytest.mark.parametrize(("new", "lengths"), [(1, [20, 3]), (12, [30])])
 def test_unused_slots_may_hold_anything(precision, new, lengths):
     check(grouped(new, 40, lengths), precision=precision)
@@ -220,7 +220,7 @@ VALID_LENGTHS = {
 }
 
 
-@configurations("fp32", "fp16")
+@configurations("fp32", slow=["fp16"])
 @table(VALID_LENGTHS)
 def test_keys_after_a_valid_length_may_hold_anything(precision, row):
     row.check(oracle=without_rubbish, precision=precision)

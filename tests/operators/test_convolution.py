@@ -126,7 +126,7 @@ PRODUCT_VARIANTS = {
 }
 
 
-@configurations(*PRODUCT_PATHS, slow=["limbs"])
+@configurations("fp32", "no-matrices", slow=["fp16", "limbs"])
 @table(CONVOLUTIONS | PRODUCTS)
 def test_on_each_product_path(row, precision):
     row.check(precision=precision)

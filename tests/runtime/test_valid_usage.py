@@ -24,7 +24,7 @@ def test_the_layers_have_nothing_to_say():
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize("precision_name", ["fp32", pytest.param("fp16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision_name", ["fp16", pytest.param("fp32", marks=pytest.mark.slow)])
 def test_the_layers_accept_generated_kernels(precision_name):
     convolutions = ["stem", "grouped", "open", "open-depthwise", "transposed", "batches"]
     reductions = ["rows", "columns", "one-long-axis", "softmax"]
@@ -35,10 +35,13 @@ def test_the_layers_accept_generated_kernels(precision_name):
     result = run_pytest(
         *(f"tests/operators/{test.format(precision_name)}" for test in operators),
         "tests/test_changing_shapes.py::test_new_shapes_need_no_plan_and_no_pipeline",
-        "tests/test_other_gpus.py",
-        "-m=not slow",
-        "-k=not other_subgroup_sizes",
     )
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.slow
+def test_the_layers_accept_the_paths_of_other_gpus():
+    result = run_pytest("tests/test_other_gpus.py", "-m=not slow", "-k=not other_subgroup_sizes")
     assert result.returncode == 0, result.stdout
 
 
