@@ -80,7 +80,7 @@ LONG_GRAPHS = {
 
 
 @pytest.mark.parametrize("name", LONG_GRAPHS)
-@pytest.mark.parametrize("count", [150, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [300, pytest.param(2000, marks=pytest.mark.slow)])
 def test_reading_and_planning_grow_linearly(name, count):
     """Counted in function calls, which do not depend on the machine's load."""
 
