@@ -20,7 +20,8 @@ def test_faulty():
 
 def test_the_layers_have_nothing_to_say():
     names = ["test_workspace.py", "test_device_arrays.py", "test_programs.py", "test_lending.py"]
-    result = run_pytest(*(HERE / name for name in names))
+    new_shapes = "tests/test_changing_shapes.py::test_new_shapes_need_no_plan_and_no_pipeline"
+    result = run_pytest(*(HERE / name for name in names), new_shapes)
     assert result.returncode == 0, result.stdout
 
 
@@ -32,10 +33,7 @@ def test_the_layers_accept_generated_kernels(precision_name):
         *(f"test_convolution.py::test_on_each_product_path[{row}-{{}}]" for row in convolutions),
         *(f"test_reductions.py::test_reduction_kernels[{row}-{{}}]" for row in reductions),
     ]
-    result = run_pytest(
-        *(f"tests/operators/{test.format(precision_name)}" for test in operators),
-        "tests/test_changing_shapes.py::test_new_shapes_need_no_plan_and_no_pipeline",
-    )
+    result = run_pytest(*(f"tests/operators/{test.format(precision_name)}" for test in operators))
     assert result.returncode == 0, result.stdout
 
 
