@@ -299,7 +299,18 @@ def knows_layouts():
     return bool(matrix and matrix.layouts)
 
 
+def slow_except(quick, values):
+    """The values as parameters, of which only the `quick` are left in `make test`."""
+    return [
+        pytest.param(
+            *(value if isinstance(value, tuple) else [value]),
+            marks=() if value in quick else pytest.mark.slow,
+        )
+        for value in values
+    ]
+
+
 def configurations(*names, slow=()):
     """Run a test that takes the `precision` fixture in these configurations, or else in all."""
-    later = [pytest.param(name, marks=pytest.mark.slow) for name in slow]
-    return pytest.mark.parametrize("precision", [*(names or CONFIGURATIONS), *later], indirect=True)
+    quick = names or CONFIGURATIONS
+    return pytest.mark.parametrize("precision", slow_except(quick, [*quick, *slow]), indirect=True)

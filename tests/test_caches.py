@@ -13,7 +13,7 @@ from models.generation import Decoder
 from onnx2gpu.planner import storage
 from onnx2gpu_runtime.devices.device import open_device
 from tests.decoding import Oracle
-from tests.oracle import check, configurations, node, normal, relative_error
+from tests.oracle import check, configurations, node, normal, relative_error, slow_except
 from tests.planning import pick_tiles
 from tests.text_models import assert_same, floats, integer, parse, segments
 
@@ -158,9 +158,7 @@ def test_indexing_is_numpys(session, grown):
         array[2]
 
 
-@pytest.mark.parametrize(
-    "spelling", ["genai", *(pytest.param(x, marks=pytest.mark.slow) for x in ("optimum", "dynamo"))]
-)
+@pytest.mark.parametrize("spelling", slow_except(["genai"], ["genai", "optimum", "dynamo"]))
 def test_no_token_plans_and_few_record(spelling, tmp_path):
     shape = decoders.Shape(layers=2, width=64, inner=64, heads=4, kv_heads=2, vocabulary=32)
     path = decoders.write(tmp_path / "model.onnx", shape, spelling=spelling)

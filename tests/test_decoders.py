@@ -8,7 +8,7 @@ from models import decoders
 from models.generation import Decoder, MergedDecoder
 from onnx2gpu_runtime.memory.transfers import Transfers
 from tests.decoding import Oracle, decode
-from tests.oracle import configurations, relative_error
+from tests.oracle import configurations, relative_error, slow_except
 from tests.text_models import segments
 
 PROMPTS, STEPS = [[5, 900, 17], [3, 2, 1]], 3
@@ -25,11 +25,8 @@ def test_all_spellings_are_one_model(weights, tmp_path):
 
 
 # The software driver takes about a second to compile each shader that uses matrices.
-@configurations("no-matrices", pytest.param("fp32", marks=pytest.mark.slow))
-@pytest.mark.parametrize(
-    "spelling",
-    [pytest.param(x, marks=() if x == "genai" else pytest.mark.slow) for x in decoders.SPELLINGS],
-)
+@configurations("no-matrices", slow=["fp32"])
+@pytest.mark.parametrize("spelling", slow_except(["genai"], decoders.SPELLINGS))
 def test_a_spelling_decodes_like_onnx_runtime(spelling, precision, tmp_path):
     path = decoders.write(tmp_path / "model.onnx", spelling=spelling)
     want = decode(Decoder(Oracle(path)), PROMPTS, STEPS)

@@ -118,7 +118,8 @@ def test_other_plans_keep_their_weights(options):
 
 
 @configurations("fp16")
-@pytest.mark.parametrize("name", [pytest.param(x, marks=pytest.mark.slow) for x in FOLDED])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FOLDED)
 def test_values(name, precision):
     check(FOLDED[name], precision=precision, opset=OPSET)
 

@@ -10,7 +10,18 @@ from onnx import TensorProto
 from onnx2gpu.planner.costs import patch as patch_costs
 from onnx2gpu.planner.rules import projection, small_sums
 from onnx2gpu_runtime.devices.device import open_device
-from tests.oracle import Example, case, check, configurations, const, node, normal, table, uniform
+from tests.oracle import (
+    Example,
+    case,
+    check,
+    configurations,
+    const,
+    node,
+    normal,
+    slow_except,
+    table,
+    uniform,
+)
 from tests.planning import pick_tiles
 from tests.text_models import segments
 
@@ -91,7 +102,7 @@ def test_a_convolution_and_its_window_are_one_kernel(row, precision):
     assert families(row.check(precision=precision), row)[-1] == "patch"
 
 
-@pytest.mark.parametrize("rank", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in (7, -1))])
+@pytest.mark.parametrize("rank", slow_except([0], [0, 7, -1]))
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_the_patches_of_a_gpu(monkeypatch, precision, rank):
     device = open_device()

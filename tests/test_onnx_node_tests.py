@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 import onnx2gpu
 from tests.node_cases import all_cases, feed_of, is_core, run_case, uses_containers
-from tests.oracle import onnx_runtime
+from tests.oracle import onnx_runtime, slow_except
 
 SHARES = 32
 LEAST_PASS_RATE = 0.93
@@ -56,9 +56,7 @@ def check_all(cases):
     assert not problems, "\n".join(problems)
 
 
-@pytest.mark.parametrize(
-    "share", [pytest.param(n, marks=pytest.mark.slow if n % 16 else ()) for n in range(SHARES)]
-)
+@pytest.mark.parametrize("share", slow_except([0, 16], range(SHARES)))
 def test_core_cases(share):
     check_all(core_cases()[share::SHARES])
 

@@ -8,7 +8,7 @@ import pytest
 from models import zoo_graphs
 from onnx2gpu.codegen.kernels import WRITERS
 from onnx2gpu.planner.memory import MAX_CROWD
-from tests.oracle import const, node, normal
+from tests.oracle import const, node, normal, slow_except
 from tests.plan_checker import (
     check_plan,
     check_shared_memory,
@@ -41,10 +41,7 @@ def conv(x, channels=16):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in zoo_graphs.NAMES],
-)
+@pytest.mark.parametrize("name", slow_except(QUICK, zoo_graphs.NAMES))
 def test_memory_is_near_the_peak_of_what_is_live(name, device):
     plan, extents = planned(network(name), DEVICES[device])
     assert extents.arena_bytes <= 1.25 * peak_live_bytes(plan, extents)

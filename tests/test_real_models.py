@@ -7,7 +7,7 @@ from PIL import Image
 
 import onnx2gpu
 from models import demo, real_models
-from tests.oracle import onnxruntime, relative_error
+from tests.oracle import onnxruntime, relative_error, slow_except
 
 QUICK = {("ppocr_cls", "fp32")}
 LIMITS = {"fp32": 1e-4, "fp16": 3e-2}
@@ -23,15 +23,15 @@ def comparable(name, output):
     return output
 
 
-@pytest.mark.parametrize(
-    ("name", "mode"),
-    [
-        pytest.param(name, mode, marks=() if (name, mode) in QUICK else pytest.mark.slow)
-        for name in real_models.MODELS
-        for mode in LIMITS
-        if name != "minilm_int8" and (mode == "fp32" or name not in SENSITIVE)
-    ],
-)
+RUNS = [
+    (name, mode)
+    for name in real_models.MODELS
+    for mode in LIMITS
+    if name != "minilm_int8" and (mode == "fp32" or name not in SENSITIVE)
+]
+
+
+@pytest.mark.parametrize(("name", "mode"), slow_except(QUICK, RUNS))
 def test_matches_onnx_runtime(name, mode, tmp_path):
     path = real_models.path(name)
     ours = onnx2gpu.Session(onnx2gpu.convert(path, tmp_path / "model.bin"), precision=mode)

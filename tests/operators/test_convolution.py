@@ -10,6 +10,7 @@ from tests.oracle import (
     node,
     normal,
     reference,
+    slow_except,
     table,
     uniform,
 )
@@ -160,13 +161,11 @@ def random_convolution(seed):
     return transposed(shape, outputs, kernel, group, output_padding=extra, **attributes)
 
 
+DRAWS = list(enumerate(PRODUCT_PATHS * 8))
+
+
 @pytest.mark.parametrize(
-    ("seed", "precision"),
-    [
-        pytest.param(seed, path, marks=() if seed < 6 else pytest.mark.slow)
-        for seed, path in enumerate(PRODUCT_PATHS * 8)
-    ],
-    indirect=["precision"],
+    ("seed", "precision"), slow_except(DRAWS[:6], DRAWS), indirect=["precision"]
 )
 def test_random_convolution(seed, precision):
     check(random_convolution(seed), precision=precision)
