@@ -108,6 +108,10 @@ void find_logits(int item, int first_key, int start) {
 
 {% include "attention/softmax.glsl" %}
 
+void clear_results() {
+    EACH_FRAGMENT REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) results[i][j] = FRAGMENT_SUM(0.0);
+}
+
 void add_values(int start, int key) {
     REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) {
         SliceB values = staged_values(start + SIZE_k, key, j);
@@ -149,7 +153,7 @@ int take_up_queries(int item, int corner) {
             queries[i][part * SLICES + slice] = staged_slice_q(start, slice);
         }
     }
-    EACH_FRAGMENT REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) results[i][j] = FRAGMENT_SUM(0.0);
+    clear_results();
 {% if has_limit %}
     atomicMax(farthest_end, farthest);
 {% endif %}
@@ -161,6 +165,10 @@ int start_of(int first) {
     return remainder(quotient(first, STEP_KEYS), BUFFERS) * (SIZE_k + SIZE_v);
 }
 
+{% if rounding %}
+{% include "attention/rounding.glsl" %}
+
+{% endif %}
 {% include "attention/" ~ ("lagging" if lags else "in_step") ~ ".glsl" %}
 
 void run() {
@@ -178,6 +186,9 @@ void run() {
     fetch_k(item, 0, 0);
     fetch_v(item, 0, PART);
     int last = quotient(take_up_queries(item, corner) - 1, STEP_KEYS) * STEP_KEYS;
+{% if rounding %}
+    measure_rows(item, last);
+{% endif %}
     attend(item, last, quotient(warp_row(0), ROWS) * BLOCK);
     finish(item, corner);
 }

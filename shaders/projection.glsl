@@ -52,7 +52,7 @@ void prefetch_projection(int item) {
 }
 
 SliceB staged_pixels(int first_pixel, int slice) {
-    HALF halves[VECTORS_B][LIMBS][LANES];
+    OPERAND halves[VECTORS_B][LIMBS][LANES];
     [[unroll]] for (int v = 0; v < VECTORS_B; v++) {
         ivec2 slot = slot_B(v) + ivec2(first_pixel, slice * (FRAGMENT.z / LANES));
         // Later rows hold the window's input, whose padding may be infinite and cause a redo.

@@ -11,6 +11,7 @@ from onnx2gpu_runtime.devices import features
 from onnx2gpu_runtime.devices.device import open_device
 from tests.operators.test_quantization import I8, U8, codes, contrib
 from tests.oracle import (
+    Configuration,
     case,
     check,
     configurations,
@@ -167,8 +168,8 @@ IN_FLOATS = {
 }
 
 
-def engines(*results, **options):
-    return {x.engine.name for x in kernels_of(*results, **options) if x.engine}
+def operand_types(*results, **options):
+    return {x.engine.matrix_type for x in kernels_of(*results, **options) if x.engine}
 
 
 @table({name: ON_MATRICES[name] for name in QUICK})
@@ -176,9 +177,18 @@ def test_values(row):
     row.check()
 
 
+@configurations("no-layouts")
+def test_values_through_shared_memory(precision):
+    ON_MATRICES["padding-is-the-zero-point"].check(precision=precision)
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("knows_layouts", [True, False])
 @table({name: row for name, row in ON_MATRICES.items() if name not in QUICK})
-def test_more_values(row):
+def test_more_values(row, knows_layouts, monkeypatch):
+    device = open_device()
+    configuration = Configuration(hides_layouts=not knows_layouts)
+    monkeypatch.setattr(device, "capabilities", configuration.applied_to(device.capabilities))
     row.check()
 
 
@@ -191,12 +201,12 @@ def test_values_on_other_devices(row, precision):
 
 @table(ON_MATRICES)
 def test_every_spelling_reaches_integer_matrices(row):
-    assert engines(*row.results) == {"integers"}
+    assert operand_types(*row.results) == {"int8_t"}
 
 
 @table(IN_FLOATS)
 def test_near_misses_stay_in_floats(row):
-    assert "integers" not in engines(*row.results)
+    assert "int8_t" not in operand_types(*row.results)
 
 
 @pytest.mark.slow
@@ -245,8 +255,9 @@ def test_padding_of_the_model_is_not_the_zero_point():
 
 
 @pytest.mark.slow
+@configurations("fp16", "no-layouts")
 @pytest.mark.parametrize("splits", [1, 3])
-def test_a_tile_of_a_gpu(monkeypatch, splits):
+def test_a_tile_of_a_gpu(monkeypatch, splits, precision):
     device = open_device()
     monkeypatch.setattr(device, "capabilities", replace(device.capabilities, software=False))
     if not (engine := integers.engine_of(device.capabilities)):
@@ -268,7 +279,7 @@ def test_contrib_products_reach_integer_matrices():
         contrib("DynamicQuantizeMatMul", normal(9, 80), b, 0.5),
         node("QLinearMatMul", a, 0.5, a_zero, b, 0.5, zero(dtype=I8), 0.5, zero()),
     )
-    assert engines(*results) == {"integers"}
+    assert operand_types(*results) == {"int8_t"}
 
 
 def test_a_device_without_them_multiplies_floats():
@@ -287,21 +298,6 @@ def test_codes_stay_codes_between_layers():
     ]
     assert {x.storage.dtype.itemsize for x in kernels} == {1}
     assert {x.storage.layout.axis for x in kernels[1:-1]} == {1}
-
-
-def attention(quantizes_weights):
-    queries, keys, values = (decoded(codes(2, 64, 64), zero(), 1 / 256) for _ in range(3))
-    weights = node("Softmax", node("MatMul", queries, keys))
-    return node(
-        "MatMul", rounded(weights, 1 / 256, U8(0)) if quantizes_weights else weights, values
-    )
-
-
-def test_attention_is_fused_unless_its_weights_are_quantised():
-    assert [x.family for x in kernels_of(attention(False))][-1] == "attention"
-    kernels = kernels_of(attention(True))
-    assert [x.engine.name for x in kernels if x.engine] == ["integers"] * 2
-    assert kernels[-1].family == "matmul"
 
 
 def depthwise_block():

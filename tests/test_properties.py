@@ -29,6 +29,7 @@ from onnx2gpu.planner.kernels import convolution as halos
 from onnx2gpu.planner.rules import gated_product, normalized_window, partial_sums, projection
 from onnx2gpu_runtime.devices.device import open_device
 from tests.bfloat16_matrices import in_limbs
+from tests.oracle import CONFIGURATIONS
 from tests.plan_checker import check_every_plan
 from tests.planning import pick_tiles
 from tests.random_graphs import RUNS
@@ -88,6 +89,7 @@ THRESHOLDS = {
 """These send small tensors down the paths that large ones take."""
 CHANCES = dict.fromkeys(LIMITS, 0.15) | {
     "many multiprocessors": 0.4,
+    "no layouts": 0.1,
     "small bindings": 0.15,
     "tiles of a GPU": 0.04,  # which a software driver is slow to compile
     "fp16": 0.45,
@@ -116,6 +118,8 @@ def capabilities_for(drawn, graph):
     capabilities = open_device().capabilities
     for name in drawn & LIMITS.keys():
         capabilities = replace(capabilities, **LIMITS[name])
+    if "no layouts" in drawn:
+        capabilities = CONFIGURATIONS["no-layouts"].applied_to(capabilities)
     if "tiles of a GPU" in drawn:
         capabilities = replace(capabilities, software=False)
     # Work spaces must fit in one binding: those of a scatter, and of split sums.

@@ -1,11 +1,20 @@
 """Attention as one node, which no kernel ever stores the scores of."""
 
+from typing import NamedTuple
+
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.tensor import Tensor
 
 
 class Scores(Tensor):
     """Stands for the products of queries and keys, in the logits of an `Attention`."""
+
+
+class Rounding(NamedTuple):
+    """Quantises a weight to its nearest number of steps, among the 256 from `low` on."""
+
+    step: float
+    low: float
 
 
 class Attention(Tensor):
@@ -19,6 +28,8 @@ class Attention(Tensor):
         limit: If given, broadcasts to [..., M, 1]. From that key on a query's logits are minus
             infinity, so kernels need not read those keys.
         zero_if_blind: Whether a query whose logits are all minus infinity may give zeros, not NaN.
+        rounding: If given, the values are multiplied by the weights' numbers of steps. Queries,
+            keys and values are then such numbers too, and so halves hold all four exactly.
     """
 
     def __init__(
@@ -29,10 +40,11 @@ class Attention(Tensor):
         logits: Tensor,
         *limit: Tensor,
         zero_if_blind: bool = False,
+        rounding: Rounding | None = None,
     ) -> None:
         shape = (*logits.shape[:-1], values.shape[-2])
         super().__init__(shape, values.dtype, queries, keys, values, logits, *limit)
-        self.zero_if_blind = zero_if_blind
+        self.zero_if_blind, self.rounding = zero_if_blind, rounding
 
     @property
     def scores(self) -> MatMul:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx2gpu.graph.contraction import matmul
 from onnx2gpu.graph.convolution import Geometry
 from onnx2gpu.graph.dtypes import (
     FLOAT32,
@@ -80,6 +81,15 @@ class CodeProduct(Tensor):
     def b(self) -> Tensor:
         return self.inputs[3]
 
+    @property
+    def in_steps(self) -> Tensor:
+        """Its sums without their scale, as a float `matmul` of whole numbers."""
+        a, a_zero, b, b_zero = (cast(x, FLOAT32) for x in self.inputs[1:5])
+        return matmul(a - a_zero, b - b_zero)
+
+    def scaled(self, sums: Tensor) -> Tensor:
+        return cast(cast(sums, FLOAT32) * self.inputs[5], self.dtype) if self.inputs[5:] else sums
+
 
 def coded(x: Tensor) -> Coded | None:
     """If `x` is decoded from 8-bit codes, those."""
@@ -98,6 +108,25 @@ def coded(x: Tensor) -> Coded | None:
         case Elementwise(function="mul", inputs=(steps, scale)) if is_computed_in_float32(x.dtype):
             if (found := _unbroadcast(steps, x)) and found.scale is None:
                 return found._replace(scale=scale)
+    return None
+
+
+def unrounded(codes: Tensor, zero: Tensor) -> tuple[Tensor, float, float] | None:
+    """If `codes - zero` rounds floats over one constant scale: those, it, and the least result."""
+    match codes:
+        case Elementwise(function="cast", inputs=(Elementwise(function="add") as shifted,)):
+            steps, offset = shifted.inputs
+        case Elementwise(function="cast", inputs=(steps,)):
+            offset = constant(0, INT32)
+        case _:
+            return None
+    if not (isinstance(steps, Elementwise) and steps.function == "nearest_quotient"):
+        return None
+    x, parameters = steps.inputs[0], (*steps.inputs[1:], offset, zero)
+    numbers = [y.load().item() for y in parameters if isinstance(y, Constant) and same(y.size, 1)]
+    match numbers:
+        case [scale, low, added, subtracted] if added == subtracted == lowest(codes.dtype) - low:
+            return x, scale, low
     return None
 
 

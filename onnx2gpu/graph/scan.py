@@ -1,11 +1,22 @@
 """Running totals along an axis."""
 
+import operator
 from collections.abc import Callable
 from itertools import accumulate
 from typing import TypeAlias
 
 from onnx2gpu.graph.dtypes import INT32
-from onnx2gpu.graph.movement import concat, iota, narrow, normal_axis, pad, replaced, reshape
+from onnx2gpu.graph.movement import (
+    concat,
+    iota,
+    move_axis,
+    narrow,
+    normal_axis,
+    pad,
+    replaced,
+    reshape,
+)
+from onnx2gpu.graph.reduction import reduce
 from onnx2gpu.graph.sizes import ceil_div, hint, same
 from onnx2gpu.graph.tensor import MAX_SIZES, Constant, Operand, Sizes, Tensor, equal, expand, where
 
@@ -14,7 +25,7 @@ Combine: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 CHUNK = 2048
 LONG = 4 * CHUNK
-"""Beyond this length, sharing an axis among workgroups is worth two more dispatches."""
+"""Beyond this length, sharing an axis among workgroups is worth more dispatches."""
 
 
 class Scan(Tensor):
@@ -63,9 +74,20 @@ def _in_chunks(combine: Combine, x: Tensor, axis: int, groups: Tensor | None) ->
 
     groups = None if groups is None else chunked(groups)
     within = cumulate(combine, chunked(x), axis + 1, groups)
-    totals = cumulate(combine, last(within), axis, None if groups is None else last(groups))
-    continues = iota(count, INT32, trailing=x.rank - axis) > 0
-    if groups is not None:
-        continues = continues & equal(groups, delayed(last(groups), axis, 0))
-    whole = where(continues, combine(delayed(totals, axis, 0), within), within)
+    if combine is operator.add and groups is None and not later_axes and count <= CHUNK:
+        whole = within + _sums_of_earlier(last(within))
+    else:
+        totals = cumulate(combine, last(within), axis, None if groups is None else last(groups))
+        continues = iota(count, INT32, trailing=x.rank - axis) > 0
+        if groups is not None:
+            continues = continues & equal(groups, delayed(last(groups), axis, 0))
+        whole = where(continues, combine(delayed(totals, axis, 0), within), within)
     return narrow(reshape(whole, replaced(x.shape, axis, count * CHUNK)), axis, 0, length)
+
+
+def _sums_of_earlier(totals: Tensor) -> Tensor:
+    """For [..., count, 1]. Its rows are as long as chunks, so one kernel sums and adds them."""
+    count = totals.shape[-2]
+    row = pad(move_axis(totals, -2, -1), [0], [CHUNK - count])
+    is_earlier = iota(CHUNK, INT32) < iota(count, INT32, trailing=1)
+    return reduce("add", where(is_earlier, row, 0), [-1])

@@ -40,10 +40,10 @@ _OTHER_BINDINGS = 3
 
 
 def legalize(outputs: Sequence[Tensor], options: Options) -> list[Tensor]:
-    chosen = compute_on_codes(outputs, partial(_has_integer_kernel, options))
-    fused = narrow_masks(fuse_attention(chosen, partial(_has_attention_kernel, options)))
+    fused = narrow_masks(fuse_attention(outputs, partial(_has_attention_kernel, options)))
+    chosen = compute_on_codes(fused, partial(_has_integer_kernel, options))
     is_long = partial(_needs_moments, options.capabilities)
-    normalized = take_moments(fused, is_long, partial(_may_fold, options))
+    normalized = take_moments(chosen, is_long, partial(_may_fold, options))
     return rewrite(pool_small_images(normalized), partial(_legal, options))
 
 
@@ -74,12 +74,14 @@ def _may_fold(options: Options, node: MatMul, norm: Sequence[Tensor]) -> bool:
     )
 
 
-def _has_attention_kernel(options: Options, scores: MatMul, result: MatMul) -> bool:
+def _has_attention_kernel(options: Options, scores: MatMul, result: MatMul, rounds: bool) -> bool:
     if options.capabilities.max_bindings < MIN_BINDINGS:
         return False
     if same(scores.shape[-2], 1):
-        return decode.fits(scores, result, options)
-    return attention.fits(scores, result, options) or fma_attention.pays(scores, result, options)
+        return not rounds and decode.fits(scores, result, options)
+    if attention.fits(scores, result, rounds, options):
+        return True
+    return not rounds and fma_attention.pays(scores, result, options)
 
 
 def _legal(options: Options, node: Tensor) -> Tensor:
@@ -99,7 +101,7 @@ def _legal(options: Options, node: Tensor) -> Tensor:
                 x.inputs[0] if isinstance(x, Packed) else x for x in (queries, keys, values)
             )
             return node.with_inputs([*operands, *rest])
-        case Attention() if attention.fits(node.scores, node, options):
+        case Attention() if attention.suits(node, options):
             return attention.with_own_packing(node, options)
     return node
 

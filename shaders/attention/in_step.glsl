@@ -11,9 +11,13 @@ void attend(int item, int last, int key) {
             fetch_v(item, first + STEP_KEYS, PART);
         }
         find_logits(item, first + key, start + key * STRIDE_k);
+{% if rounding %}
+        weigh_in_steps(first);
+{% else %}
         raise_maxima(first + key);
         weigh();
         add_sums();
+{% endif %}
         add_values(start, key);
         if (BUFFERS == 1) barrier();
     }

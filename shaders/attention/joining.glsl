@@ -37,7 +37,9 @@ void join_key_warps(int item, int corner, int i, int chunk, int slot) {
 {% if zero_if_blind %}
     sum = sum == 0.0 ? 1.0 : sum;
 {% endif %}
+{% if not rounding %}
     EACH_LANE totals[lane] /= sum;
+{% endif %}
     store(item, corner + row, vector, totals, words);
 }
 

@@ -17,14 +17,18 @@ float shrinkage(float old, float maximum) {
     return exp2(exponent(old, maximum) - exponent(old, old));
 }
 
-// Hides the keys that a query does not see, and returns each row's maximum with the others.
-float[VECTORS_A] new_maxima(int i, int first_key) {
-    float own[VECTORS_A] = highest[i], maxima[VECTORS_A];
+void hide_unseen_keys(int i, int first_key) {
     EACH_VECTOR EACH_LANE {
         bool is_seen = lane < ends[i][v] - first_key - slot_A(v).y * LANES;
         if ({{ has_edge | lower }}) scores[i][v][lane] = is_seen ? scores[i][v][lane] : -INFINITY;
-        own[v] = max(own[v], scores[i][v][lane]);
     }
+}
+
+// Each row's maximum, with the keys of this block that its query sees.
+float[VECTORS_A] new_maxima(int i, int first_key) {
+    float own[VECTORS_A] = highest[i], maxima[VECTORS_A];
+    hide_unseen_keys(i, first_key);
+    EACH_VECTOR EACH_LANE own[v] = max(own[v], scores[i][v][lane]);
     EACH_VECTOR maxima[v] = row_maximum(own, v);
     return maxima;
 }

@@ -115,7 +115,7 @@ int tap_offset(int phase, int vector) {
 }
 
 SliceB staged_pixels(ivec3 warp, int start, int i, int phase) {
-    HALF halves[VECTORS_B][LIMBS][LANES];
+    OPERAND halves[VECTORS_B][LIMBS][LANES];
     [[unroll]] for (int v = 0; v < VECTORS_B; v++) EACH_LIMB {
         int index = start + limb * PLANE + first_tap(warp, i, v) + tap_offset(phase, slot_B(v).y);
         uvec4 words = staged[index];

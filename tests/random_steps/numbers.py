@@ -121,6 +121,28 @@ def quantized(g, x):
 
 
 @step(3)
+def quantized_attention(g, x):
+    """Its logits are exact, and an odd step keeps its weights off the ties."""
+    need(x.is_exact and x.rank >= 2 and min(x.least))
+    batch, keys = [g.pick(1, n, n, n) for n in x.shape[:-2]], g.length()
+    need(np.min(keys))
+
+    def rounded(y, scale):
+        zero_point = _zero_point(g)
+        codes = g.add("QuantizeLinear", y, scale, zero_point)
+        return g.add("DequantizeLinear", codes, scale, zero_point)
+
+    with g.in_units_of(1):
+        k, v = (g.operand([*batch, *s]) for s in ((x.shape[-1], keys), (keys, g.length(70))))
+        logits = rounded(g.add("MatMul", rounded(x, 0.125), rounded(k, 0.125)), 0.25)
+        logits = g.add("Add", logits, g.operand([keys])) if g.chance(0.5) else logits
+        weights, step_ = g.add("Softmax", logits), g.pick(0.137, 0.0537)
+        weights = g.add("Neg", weights) if g.chance(0.15) else weights
+        operands = rounded(weights, np.float32(step_)), rounded(v, 0.125)
+    return g.add("MatMul", *operands)
+
+
+@step(3)
 def dynamically_quantized(g, x):
     """The range is exact, so its scale and codes are too."""
     need(x.is_exact and min(x.least, default=0))

@@ -72,6 +72,7 @@ def write(spec: KernelSpec) -> Iterator[Code]:
         has_limit=has_limit,
         has_edge=has_limit or not same(keys % step_keys, 0),
         zero_if_blind=result.zero_if_blind,
+        rounding=[source.number(x, result.dtype) for x in result.rounding or ()],
     )
 
 

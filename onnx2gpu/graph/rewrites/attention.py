@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from onnx2gpu.graph.attention import Attention, Scores
+from onnx2gpu.graph.attention import Attention, Rounding, Scores
+from onnx2gpu.graph.codes import CodeProduct, unrounded
 from onnx2gpu.graph.contraction import MatMul, Packed
-from onnx2gpu.graph.dtypes import INT32, is_float
+from onnx2gpu.graph.dtypes import FLOAT32, INT32, is_float
 from onnx2gpu.graph.movement import Iota
 from onnx2gpu.graph.reduction import Softmax
 from onnx2gpu.graph.rewrites.rewriter import rewrite
@@ -21,17 +22,21 @@ MAX_LOGIT_NODES = 32
 
 
 class Match(NamedTuple):
-    scores: MatMul
+    scores: Tensor
+    """Like the result, a `MatMul` or a `CodeProduct`."""
     logits: Tensor
     inside: list[Tensor]
-    """All from the scores up to the weights."""
+    """All from the scores up to the result, but without that."""
     hides_nan: bool
+    products: tuple[MatMul, MatMul]
+    """The two that a kernel computes."""
+    rounding: Rounding | None
 
 
 def fuse_attention(
-    outputs: Sequence[Tensor], has_kernel: Callable[[MatMul, MatMul], bool]
+    outputs: Sequence[Tensor], has_kernel: Callable[[MatMul, MatMul, bool], bool]
 ) -> list[Tensor]:
-    """`has_kernel` tells from the two products whether the device can run them as one."""
+    """`has_kernel` tells whether the device can run two products as one, with rounding or not."""
     order = ancestry(outputs)
     users: dict[Tensor, set[Tensor | None]] = defaultdict(set, {x: {None} for x in outputs})
     for node in order:
@@ -40,20 +45,18 @@ def fuse_attention(
     results = {
         node
         for node in order
-        if isinstance(node, MatMul)
+        if isinstance(node, MatMul | CodeProduct)
         and (match := _match(node))
         and all(users[x] <= {*match.inside, node} for x in match.inside)
-        and has_kernel(match.scores, node)
+        and has_kernel(*match.products, match.rounding is not None)
     }
     return rewrite(outputs, _fused, only=results)
 
 
 def _match(result: Tensor) -> Match | None:
     """If a product multiplies a softmax of scores by values."""
-    weights = result.inputs[0]
-    if not isinstance(weights, Packed):
-        return None
-    softmax = _before_hiding_nan(converted := _unconverted(weights.inputs[0]))
+    weights, rounding = _weights(result)
+    softmax = _before_hiding_nan(weights)
     if not isinstance(softmax, Softmax) or softmax.axes != (softmax.rank - 1,):
         return None
     logits, visits = softmax.logits, itertools.count()
@@ -66,19 +69,42 @@ def _match(result: Tensor) -> Match | None:
         return next(visits) > MAX_LOGIT_NODES or is_outside(x)
 
     chain = [logits] if is_outside(logits) else ancestry([logits], is_end)
-    products = [x for x in chain if isinstance(x, MatMul) and same_shape(x.shape, softmax.shape)]
-    if len(products) != 1 or len(chain) > MAX_LOGIT_NODES:
+    whole = (x for x in chain if same_shape(x.shape, softmax.shape))
+    found = [x for x in whole if isinstance(x, MatMul | CodeProduct)]
+    if len(found) != 1 or len(chain) > MAX_LOGIT_NODES:
         return None
-    (scores,) = products
-    if scores.on_codes or not same_shape(scores.shape[:-1], result.shape[:-1]):
+    (scores,) = found
+    first, second = (_product(x, in_steps=rounding is not None) for x in (scores, result))
+    if first is None or second is None or not same_shape(scores.shape[:-1], result.shape[:-1]):
         return None
     inside: list[Tensor] = [scores]
-    for x in ancestry([weights], lambda x: x.serial <= scores.serial):
+    for x in ancestry(result.inputs[:1], lambda x: x.serial <= scores.serial):
         if any(source in inside for source in x.inputs):
             inside.append(x)
     before_softmax = [x for x in inside[1:] if x.serial <= logits.serial]
-    is_pointwise = all(x in chain and not is_outside(x) for x in before_softmax)
-    return Match(scores, logits, inside, softmax is not converted) if is_pointwise else None
+    if not all(x in chain and not is_outside(x) for x in before_softmax):
+        return None
+    if any(x in inside for x in ancestry(second.inputs[1:], lambda x: x.serial <= scores.serial)):
+        return None
+    return Match(scores, logits, inside, softmax is not weights, (first, second), rounding)
+
+
+def _weights(result: Tensor) -> tuple[Tensor, Rounding | None]:
+    """A product's left side, from before any conversion or quantisation."""
+    if isinstance(result, CodeProduct) and (quantized := unrounded(result.a, result.inputs[2])):
+        weights, *rounding = quantized
+        return weights, Rounding(*rounding)
+    left = result.inputs[0]
+    return _unconverted(left.inputs[0]) if isinstance(left, Packed) else result, None
+
+
+def _product(node: Tensor, in_steps: bool) -> MatMul | None:
+    if not isinstance(node, CodeProduct):
+        return node if isinstance(node, MatMul) and not in_steps else None
+    if node.geometry or (in_steps and node.dtype != FLOAT32):
+        return None
+    product = node.in_steps if in_steps else node.inputs[0]
+    return product if isinstance(product, MatMul) else None
 
 
 def _unconverted(x: Tensor) -> Tensor:
@@ -99,18 +125,22 @@ def _before_hiding_nan(x: Tensor) -> Tensor:
 def _fused(result: Tensor) -> Tensor:
     if not (match := _match(result)):  # Fusing an earlier one has changed its surroundings.
         return result
-    scores = Scores(match.scores.shape, match.scores.dtype)
+    first, second = match.products
+    scores: Tensor = Scores(first.shape, first.dtype)
     scores.origin = match.scores.origin
-    twins: dict[Tensor, Tensor] = {match.scores: scores}
+    twins = {match.scores: _scaled(match, match.scores, scores)}
     for x in match.inside[1:]:
         if x.serial <= match.logits.serial:
             twins[x] = x.with_inputs([twins.get(y, y) for y in x.inputs])
-    queries, keys = match.scores.inputs
     logits = twins[match.logits]
+    operands = *first.inputs, second.inputs[1], logits, *_limit(logits)
     # Padding on the left sees no key, and its NaN would have every such prompt done twice.
-    operands = queries, keys, result.inputs[1], logits, *_limit(logits)
-    fused = Attention(*operands, zero_if_blind=match.hides_nan)
-    return apply("expect_finite", fused) if match.hides_nan else fused
+    fused = Attention(*operands, zero_if_blind=match.hides_nan, rounding=match.rounding)
+    return _scaled(match, result, apply("expect_finite", fused) if match.hides_nan else fused)
+
+
+def _scaled(match: Match, product: Tensor, sums: Tensor) -> Tensor:
+    return product.scaled(sums) if match.rounding and isinstance(product, CodeProduct) else sums
 
 
 def _limit(logits: Tensor) -> tuple[Tensor, ...]:

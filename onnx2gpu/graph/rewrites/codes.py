@@ -7,7 +7,7 @@ Matrix units multiply codes as they are, and the epilogue takes the zero points 
 Where b is a weight the second term is a constant, and as a rule zb is 0.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -15,14 +15,13 @@ import numpy as np
 from onnx2gpu.graph.codes import CodeProduct, coded
 from onnx2gpu.graph.contraction import Packed, linear
 from onnx2gpu.graph.convolution import Window, convolve, pool
-from onnx2gpu.graph.dtypes import FLOAT32, INT8, INT32, UINT8, is_float
+from onnx2gpu.graph.dtypes import INT8, INT32, UINT8
 from onnx2gpu.graph.movement import Pad, move_axis, reindex, replaced, reshape
-from onnx2gpu.graph.reduction import Softmax, reduce
+from onnx2gpu.graph.reduction import reduce
 from onnx2gpu.graph.rewrites.rewriter import rewrite
 from onnx2gpu.graph.sizes import product
 from onnx2gpu.graph.tensor import (
     Constant,
-    Elementwise,
     Tensor,
     ancestry,
     cast,
@@ -37,11 +36,8 @@ SIGN = 128
 def compute_on_codes(
     outputs: Sequence[Tensor], has_kernel: Callable[[CodeProduct], bool]
 ) -> list[Tensor]:
-    order = ancestry(outputs)
-    if not any(isinstance(x, CodeProduct) for x in order):
+    if not any(isinstance(x, CodeProduct) for x in ancestry(outputs)):
         return list(outputs)
-    if scores := _scores_of_attention(order):
-        outputs = rewrite(outputs, lambda x: x.inputs[0], only=scores)
 
     def on_codes(node: Tensor) -> Tensor:
         if isinstance(node, CodeProduct):
@@ -51,20 +47,8 @@ def compute_on_codes(
     return rewrite(outputs, on_codes)
 
 
-def _scores_of_attention(order: Sequence[Tensor]) -> set[Tensor]:
-    """Where its weights are not quantised too, attention gains more from being fused."""
-
-    def sources(tensors: Iterable[Tensor]) -> list[Tensor]:
-        return ancestry(tensors, lambda x: isinstance(x, Softmax) or not isinstance(x, Elementwise))
-
-    products = {x for x in order if isinstance(x, CodeProduct) and not x.b.is_fixed}
-    quantized = set(sources(x.a for x in products))
-    floats = (x for x in order if isinstance(x, Softmax) and x not in quantized)
-    return {x for x in sources(x.inputs[0] for x in floats) if x in products and is_float(x.dtype)}
-
-
 def _product(node: CodeProduct) -> Tensor:
-    _, a, a_zero, b, b_zero, *scale = node.inputs
+    a, a_zero, b, b_zero = node.inputs[1:5]
     b = _signed(b)
     if a.is_fixed:  # Any other stays as it is stored, and the kernel's loader flips the bit.
         a, a_zero = _signed(a), _signed(a_zero)
@@ -82,7 +66,7 @@ def _product(node: CodeProduct) -> Tensor:
         sums = sums - za * (totals_of_b() if zb is None else totals_of_b() - zb * depth)
     if zb is not None:
         sums = sums - zb * totals_of_a()
-    return cast(cast(sums, FLOAT32) * scale[0], node.dtype) if scale else sums
+    return node.scaled(sums)
 
 
 def _signed(codes: Tensor) -> Tensor:

@@ -51,6 +51,8 @@ class Problem(NamedTuple):
     """Workgroups that share the width. Each finds the same weights."""
     is_causal: bool
     engine: Flash
+    rounds: bool = False
+    """Whether weights are quantised. A warp then needs the sums of whole rows first."""
 
 
 class Shared(NamedTuple):
@@ -88,7 +90,9 @@ def lags(problem: Problem, tile: AttentionTile) -> bool:
     engine = problem.engine
     is_long = problem.keys >= LEAST_LAGGING_STEPS * tile.key_warps * engine.depth
     is_light = engine.limbs == 1 and max(problem.depth, problem.width) <= _MOST_LAGGING_WIDTH
-    return is_long and is_light and engine.sums_lie_as_a and not problem.is_causal
+    return (
+        is_long and is_light and engine.sums_lie_as_a and not (problem.is_causal or problem.rounds)
+    )
 
 
 def tiles(problem: Problem, target: Target) -> list[AttentionTile]:
@@ -104,6 +108,7 @@ def tiles(problem: Problem, target: Target) -> list[AttentionTile]:
         held, core = _held_registers(problem, tile), target.multiprocessor
         return (
             not (core.hoists_loads and _HOISTED_COPIES * held > core.thread_registers)
+            and (tile.key_warps == 1 or not problem.rounds)
             and warps <= min(_MOST_WARPS, capabilities.max_threads // engine.warp)
             and vectors * VECTOR_BYTES <= capabilities.shared_bytes
             and (tile.fragments == 1 or held <= _MOST_HELD_REGISTERS)

@@ -11,6 +11,9 @@ from onnx2gpu.graph.sizes import Size
 from onnx2gpu.planner.storage import VECTOR_BYTES, SlicedLayout
 from onnx2gpu_runtime.capabilities import Capabilities
 
+OPERAND_LANES = {"float16_t": 8, "bfloat16_t": 8, "int8_t": 16}
+"""The elements of a vector, for each type of matrix."""
+
 
 class TileShapes(NamedTuple):
     axes: tuple[Sequence[Any], ...]
@@ -58,7 +61,7 @@ class Engine(ABC):
     @property
     def operand_lanes(self) -> int:
         """The elements of a vector that a thread loads."""
-        return self.lanes
+        return OPERAND_LANES[self.matrix_type] if self.matrix_type else self.lanes
 
     @property
     def operand_parts(self) -> int:
@@ -68,6 +71,10 @@ class Engine(ABC):
     @property
     def multiplies_halves(self) -> bool:
         return self.matrix_type == "float16_t"
+
+    @property
+    def multiplies_codes(self) -> bool:
+        return self.matrix_type == "int8_t"
 
     @property
     def subgroup(self) -> int | None:

@@ -6,12 +6,12 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, reduce
-from typing import Self
+from typing import Self, TypeVar
 
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.dtypes import DType, is_computed_in_float32
 from onnx2gpu.graph.sizes import Size, hint
-from onnx2gpu.planner.mma.engine import Engine, Slicing, Tile, TileShapes
+from onnx2gpu.planner.mma.engine import OPERAND_LANES, Engine, Slicing, Tile, TileShapes
 from onnx2gpu.planner.storage import SlicedLayout
 from onnx2gpu_runtime.capabilities import Capabilities, FragmentLayout, MatrixUnit
 
@@ -70,11 +70,13 @@ class Fragments(Engine):
 
     @property
     def copies(self) -> int:
-        return len(self.shares[0].vectors) * self.lanes * self.warp // (self.rows * self.depth)
+        held = len(self.shares[0].vectors) * self.operand_lanes
+        return held * self.warp // (self.rows * self.depth)
 
     @property
     def weight_layout(self) -> SlicedLayout | None:
-        plain, share = SlicedLayout(depth=self.depth, limbs=self.limbs), self.shares[0]
+        plain = SlicedLayout(depth=self.depth, limbs=self.limbs, of_codes=self.multiplies_codes)
+        share = self.shares[0]
         if not self.interleaves:
             return plain
         return replace(plain, interleaved=len(share.vectors), apart=share.rows_apart)
@@ -101,16 +103,22 @@ class Fragments(Engine):
         return [option for option in options if option.shared_vectors <= limit]
 
 
+AnyFragments = TypeVar("AnyFragments", bound=Fragments)
+
+
 def offer(product: MatMul, in_half: bool, capabilities: Capabilities) -> Fragments | None:
     found = engine_on(capabilities, product.dtype, in_half)
     return found if found and (in_half or count(product) >= MIN_PRODUCTS_IN_LIMBS) else None
 
 
+@cache
 def engine_on(capabilities: Capabilities, dtype: DType, in_half: bool) -> Fragments | None:
     matrix, subgroup = capabilities.matrix, capabilities.subgroup_size
     if not (matrix and matrix.layouts and subgroup and suits_matrices(dtype, capabilities)):
         return None
-    return _engine(matrix, subgroup, in_half) if in_half or matrix.bfloat16 else None
+    if in_half:
+        return dealt(Fragments, matrix, subgroup, "float16_t")
+    return dealt(Fragments, matrix, subgroup, "bfloat16_t") if matrix.bfloat16 else None
 
 
 def suits_matrices(dtype: DType, capabilities: Capabilities) -> bool:
@@ -126,19 +134,18 @@ def count(product: MatMul) -> int:
     return math.prod(map(hint, sizes))
 
 
-@cache
-def _engine(unit: MatrixUnit, subgroup: int, half: bool) -> Fragments:
+def dealt(kind: type[AnyFragments], unit: MatrixUnit, subgroup: int, type_: str) -> AnyFragments:
     """Deal out K so that what a thread holds of a few fragments is contiguous in memory.
 
     A product may take K in any order, so long as both operands agree. The bits of k that run
     through a thread's own elements in both become the lane, together with the fragment's number.
     The other bits become the vector.
     """
-    a, b, *sums = unit.layouts
+    (a, b, *sums), operand_lanes = unit.layouts, OPERAND_LANES[type_]
     own = (reduce(operator.or_, (k for _, k in layout.elements)) for layout in (a, b))
     shared = reduce(operator.and_, own)
     k_bits = [1 << i for i in range(unit.depth.bit_length() - 1)]
-    lane_bits = [bit for bit in k_bits if bit & shared][: MATRIX_LANES.bit_length() - 1]
+    lane_bits = [bit for bit in k_bits if bit & shared][: operand_lanes.bit_length() - 1]
     vector_bits = [bit for bit in k_bits if bit not in lane_bits]
 
     def share(layout: FragmentLayout) -> Share:
@@ -151,16 +158,16 @@ def _engine(unit: MatrixUnit, subgroup: int, half: bool) -> Fragments:
             tuple(zip(map(vectors.index, places), lanes, strict=True)),
         )
 
-    fragments = MATRIX_LANES >> len(lane_bits)
+    fragments = operand_lanes >> len(lane_bits)
     fragment_bits = [unit.depth << i for i in range(fragments.bit_length() - 1)]
-    return Fragments(
+    return kind(
         unit.rows,
         unit.columns,
         unit.depth * fragments,
         subgroup,
         MATRIX_LANES,
-        matrix_type="float16_t" if half else "bfloat16_t",
-        limbs=1 if half else 2,
+        matrix_type=type_,
+        limbs=2 if type_ == "bfloat16_t" else 1,
         slice_fragments=fragments,
         shares=(share(a), share(b)),
         places=(*lane_bits, *fragment_bits, *vector_bits),
