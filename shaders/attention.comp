@@ -108,10 +108,6 @@ void find_logits(int item, int first_key, int start) {
 
 {% include "attention/softmax.glsl" %}
 
-void clear_results() {
-    EACH_FRAGMENT REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) results[i][j] = FRAGMENT_SUM(0.0);
-}
-
 void add_values(int start, int key) {
     REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) {
         SliceB values = staged_values(start + SIZE_k, key, j);
@@ -153,7 +149,7 @@ int take_up_queries(int item, int corner) {
             queries[i][part * SLICES + slice] = staged_slice_q(start, slice);
         }
     }
-    clear_results();
+    EACH_FRAGMENT REPEAT for (int j = 0; j < VALUE_FRAGMENTS; j++) results[i][j] = FRAGMENT_SUM(0.0);
 {% if has_limit %}
     atomicMax(farthest_end, farthest);
 {% endif %}

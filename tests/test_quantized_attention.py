@@ -36,12 +36,21 @@ def decoded_otherwise(weights):
     return decoded(node("QuantizeLinear", weights, 1 / 128, const(U8(9))), const(U8(2)), 1 / 128)
 
 
+def equal_logits():
+    """Each weight is half a step."""
+    queries = decoded(np.arange(64, dtype=U8).repeat(2).reshape(1, 64, 2))
+    keys, values = (decoded(np.full(shape, 100, U8)) for shape in ((1, 2, 128), (1, 128, 8)))
+    weights = node("Softmax", node("MatMul", queries, keys))
+    return node("MatMul", rounded(weights, 1 / 64, U8(0)), values)
+
+
 BLIND = np.where(np.arange(19)[:, None] * 9 > np.arange(150), 0, -np.inf).astype(np.float32)
 FUSED = {
     "unsigned": attention(in_steps),
     "signed-and-saturated": attention(lambda x: rounded(x, 1 / 512, I8(-7))),
     "masked": attention(in_steps, mask=normal(2, 1, 150)),
     "a-query-sees-no-key": attention(without_nan, mask=BLIND),
+    "ties": equal_logits(),
     "one-step": attention(in_steps, keys=(2, 24, 5), values=(2, 5, 8)),
     "shared-keys": attention(in_steps, keys=(1, 24, 150), values=(1, 150, 40)),
 }
@@ -49,6 +58,7 @@ APART = {
     "a-scale-for-each-row": attention(by_row),
     "another-zero-point": attention(decoded_otherwise),
     "one-query": attention(in_steps, queries=(2, 1, 24)),
+    "few-queries-and-many-keys": attention(in_steps, keys=(2, 24, 900), values=(2, 900, 8)),
     "values-are-weights": node(
         "MatMul", *[in_steps(node("Softmax", node("MatMul", *[decoded(codes(2, 9, 9))] * 2)))] * 2
     ),

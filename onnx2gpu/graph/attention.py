@@ -1,20 +1,12 @@
 """Attention as one node, which no kernel ever stores the scores of."""
 
-from typing import NamedTuple
-
+from onnx2gpu.graph.codes import Rounding
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.tensor import Tensor
 
 
 class Scores(Tensor):
     """Stands for the products of queries and keys, in the logits of an `Attention`."""
-
-
-class Rounding(NamedTuple):
-    """Quantises a weight to its nearest number of steps, among the 256 from `low` on."""
-
-    step: float
-    low: float
 
 
 class Attention(Tensor):
@@ -50,6 +42,10 @@ class Attention(Tensor):
     def scores(self) -> MatMul:
         """The product of queries and keys, as it would be on its own."""
         return MatMul(self.inputs[0], self.inputs[1])
+
+    @property
+    def rounds(self) -> bool:
+        return self.rounding is not None
 
     @property
     def limit(self) -> Tensor | None:

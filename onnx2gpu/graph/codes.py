@@ -41,6 +41,13 @@ class Coded(NamedTuple):
         return all(same(x.shape[axis], 1) for x in parameters for axis in axes if -axis <= x.rank)
 
 
+class Rounding(NamedTuple):
+    """Quantises a number to its nearest count of steps, among the 256 from `low` on."""
+
+    step: float
+    low: float
+
+
 class Decoded(Constant):
     """Codes that were few enough to be decoded at once."""
 
@@ -74,21 +81,21 @@ class CodeProduct(Tensor):
         self.geometry, self.groups = geometry, groups
 
     @property
-    def a(self) -> Tensor:
-        return self.inputs[1]
+    def a(self) -> Coded:
+        return Coded(self.inputs[1], self.inputs[2])
 
     @property
-    def b(self) -> Tensor:
-        return self.inputs[3]
+    def b(self) -> Coded:
+        return Coded(self.inputs[3], self.inputs[4])
 
     @property
     def in_steps(self) -> Tensor:
         """Its sums without their scale, as a float `matmul` of whole numbers."""
-        a, a_zero, b, b_zero = (cast(x, FLOAT32) for x in self.inputs[1:5])
-        return matmul(a - a_zero, b - b_zero)
+        return matmul(*(cast(x.codes, FLOAT32) - cast(x.zero, FLOAT32) for x in (self.a, self.b)))
 
     def scaled(self, sums: Tensor) -> Tensor:
-        return cast(cast(sums, FLOAT32) * self.inputs[5], self.dtype) if self.inputs[5:] else sums
+        scale = self.inputs[5:]
+        return cast(cast(sums, FLOAT32) * scale[0], self.dtype) if scale else sums
 
 
 def coded(x: Tensor) -> Coded | None:
@@ -111,9 +118,9 @@ def coded(x: Tensor) -> Coded | None:
     return None
 
 
-def unrounded(codes: Tensor, zero: Tensor) -> tuple[Tensor, float, float] | None:
-    """If `codes - zero` rounds floats over one constant scale: those, it, and the least result."""
-    match codes:
+def unrounded(x: Coded) -> tuple[Tensor, Rounding] | None:
+    """What `codes - zero` was quantised from, if with one constant scale and that zero point."""
+    match x.codes:
         case Elementwise(function="cast", inputs=(Elementwise(function="add") as shifted,)):
             steps, offset = shifted.inputs
         case Elementwise(function="cast", inputs=(steps,)):
@@ -122,12 +129,14 @@ def unrounded(codes: Tensor, zero: Tensor) -> tuple[Tensor, float, float] | None
             return None
     if not (isinstance(steps, Elementwise) and steps.function == "nearest_quotient"):
         return None
-    x, parameters = steps.inputs[0], (*steps.inputs[1:], offset, zero)
-    numbers = [y.load().item() for y in parameters if isinstance(y, Constant) and same(y.size, 1)]
-    match numbers:
-        case [scale, low, added, subtracted] if added == subtracted == lowest(codes.dtype) - low:
-            return x, scale, low
-    return None
+    step, low, added, zero = map(_number, (*steps.inputs[1:], offset, x.zero))
+    if step is None or low is None or not added == zero == lowest(x.codes.dtype) - low:
+        return None
+    return steps.inputs[0], Rounding(step, low)
+
+
+def _number(x: Tensor) -> float | None:
+    return float(x.load().item()) if isinstance(x, Constant) and same(x.size, 1) else None
 
 
 def _unbroadcast(x: Tensor, user: Tensor) -> Coded | None:

@@ -49,8 +49,8 @@ def legalize(outputs: Sequence[Tensor], options: Options) -> list[Tensor]:
 
 def _has_integer_kernel(options: Options, node: CodeProduct) -> bool:
     """One row would waste a tile, but a decoder's step must read the weights as its prompt does."""
-    shares_weights = options.is_decoder and node.b.is_fixed
-    rows = node.shape[-2:-1] if node.b.rank > 2 else node.shape[:-1]
+    shares_weights = options.is_decoder and node.b.codes.is_fixed
+    rows = node.shape[-2:-1] if node.b.codes.rank > 2 else node.shape[:-1]
     fills_tiles = node.geometry is not None or not same(product(rows), 1)
     return bool(integers.engine_of(options.capabilities)) and (fills_tiles or shares_weights)
 
@@ -79,9 +79,10 @@ def _has_attention_kernel(options: Options, scores: MatMul, result: MatMul, roun
         return False
     if same(scores.shape[-2], 1):
         return not rounds and decode.fits(scores, result, options)
-    if attention.fits(scores, result, rounds, options):
-        return True
-    return not rounds and fma_attention.pays(scores, result, options)
+    fits = attention.fits(scores, result, rounds, options)
+    if rounds:
+        return fits and fma_attention.may_keep_keys_together(scores, options)
+    return fits or fma_attention.pays(scores, result, options)
 
 
 def _legal(options: Options, node: Tensor) -> Tensor:
@@ -101,7 +102,7 @@ def _legal(options: Options, node: Tensor) -> Tensor:
                 x.inputs[0] if isinstance(x, Packed) else x for x in (queries, keys, values)
             )
             return node.with_inputs([*operands, *rest])
-        case Attention() if attention.suits(node, options):
+        case Attention() if attention.runs(node, options):
             return attention.with_own_packing(node, options)
     return node
 

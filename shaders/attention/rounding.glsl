@@ -3,6 +3,16 @@
 
 float inverse_totals[FRAGMENTS][VECTORS_A];
 
+// Exactly 1 at the maximum, since equal logits can give weights that all lie on a tie.
+float power(float logit, float maximum) { return op_exp(logit - maximum); }
+
+void measure_block(int i, int first_key) {
+    float maxima[VECTORS_A] = new_maxima(i, first_key);
+    EACH_VECTOR total[i][v] *= power(highest[i][v], maxima[v]);
+    EACH_VECTOR EACH_LANE total[i][v] += power(scores[i][v][lane], maxima[v]);
+    highest[i] = maxima;
+}
+
 // It ends with the first keys fetched again.
 void measure_rows(int item, int last) {
     [[dont_unroll]] for (int first = 0; first <= last; first += STEP_KEYS) {
@@ -10,14 +20,10 @@ void measure_rows(int item, int last) {
         barrier();
         fetch_k(item, first < last ? first + STEP_KEYS : 0, 0);
         find_logits(item, first, start_of(first));
-        raise_maxima(first);
-        weigh();
-        add_sums();
+        EACH_FRAGMENT measure_block(i, first);
         if (BUFFERS == 1 || first == last) barrier();
     }
     EACH_FRAGMENT EACH_VECTOR inverse_totals[i][v] = 1.0 / row_sum(total[i], v);
-    // Those were zeros already, but without this they would take registers in the loop.
-    clear_results();
 }
 
 void weigh_in_steps(int first_key) {
@@ -25,8 +31,10 @@ void weigh_in_steps(int first_key) {
         float steps[VECTORS_A][LANES];
         hide_unseen_keys(i, first_key);
         EACH_VECTOR EACH_LANE {
-            float weight = exp2(exponent(scores[i][v][lane], highest[i][v])) * inverse_totals[i][v];
-            weight = weight > 0.0 ? weight : 0.0;  // and not NaN, as for a query that sees no key
+            float weight = power(scores[i][v][lane], highest[i][v]) * inverse_totals[i][v];
+{% if zero_if_blind %}
+            weight = weight > 0.0 ? weight : 0.0;  // and not NaN
+{% endif %}
             steps[v][lane] = op_nearest_quotient(weight, {{ rounding | join(", ") }});
         }
         weights[i] = as_operand(i, steps);

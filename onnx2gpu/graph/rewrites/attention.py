@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from onnx2gpu.graph.attention import Attention, Rounding, Scores
-from onnx2gpu.graph.codes import CodeProduct, unrounded
+from onnx2gpu.graph.attention import Attention, Scores
+from onnx2gpu.graph.codes import CodeProduct, Rounding, unrounded
 from onnx2gpu.graph.contraction import MatMul, Packed
 from onnx2gpu.graph.dtypes import FLOAT32, INT32, is_float
 from onnx2gpu.graph.movement import Iota
@@ -55,7 +55,9 @@ def fuse_attention(
 
 def _match(result: Tensor) -> Match | None:
     """If a product multiplies a softmax of scores by values."""
-    weights, rounding = _weights(result)
+    if (left := _weights(result)) is None:
+        return None
+    weights, rounding = left
     softmax = _before_hiding_nan(weights)
     if not isinstance(softmax, Softmax) or softmax.axes != (softmax.rank - 1,):
         return None
@@ -89,13 +91,12 @@ def _match(result: Tensor) -> Match | None:
     return Match(scores, logits, inside, softmax is not weights, (first, second), rounding)
 
 
-def _weights(result: Tensor) -> tuple[Tensor, Rounding | None]:
+def _weights(result: Tensor) -> tuple[Tensor, Rounding | None] | None:
     """A product's left side, from before any conversion or quantisation."""
-    if isinstance(result, CodeProduct) and (quantized := unrounded(result.a, result.inputs[2])):
-        weights, *rounding = quantized
-        return weights, Rounding(*rounding)
+    if isinstance(result, CodeProduct):
+        return unrounded(result.a)
     left = result.inputs[0]
-    return _unconverted(left.inputs[0]) if isinstance(left, Packed) else result, None
+    return (_unconverted(left.inputs[0]), None) if isinstance(left, Packed) else None
 
 
 def _product(node: Tensor, in_steps: bool) -> MatMul | None:

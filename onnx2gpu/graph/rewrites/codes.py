@@ -48,7 +48,7 @@ def compute_on_codes(
 
 
 def _product(node: CodeProduct) -> Tensor:
-    a, a_zero, b, b_zero = node.inputs[1:5]
+    (a, a_zero, _), (b, b_zero, _) = node.a, node.b
     b = _signed(b)
     if a.is_fixed:  # Any other stays as it is stored, and the kernel's loader flips the bit.
         a, a_zero = _signed(a), _signed(a_zero)

@@ -19,8 +19,8 @@ MAX_PART_WIDTH = 128
 place = matmul.place
 
 
-def suits(node: Attention, options: Options, nodes: Sequence[str] = ()) -> bool:
-    return fits(node.scores, node, node.rounding is not None, options, nodes)
+def runs(node: Attention, options: Options, nodes: Sequence[str] = ()) -> bool:
+    return fits(node.scores, node, node.rounds, options, nodes)
 
 
 def fits(
@@ -49,7 +49,7 @@ def with_own_packing(node: Attention, options: Options) -> Tensor:
 def engine(anchors: Sequence[Tensor], nodes: Sequence[str], options: Options) -> flash.Flash | None:
     (node,) = anchors
     assert isinstance(node, Attention)
-    return _offer(node.scores, node, node.rounding is not None, options, nodes)
+    return _offer(node.scores, node, node.rounds, options, nodes)
 
 
 def _offer(
@@ -74,5 +74,5 @@ def _problem(scores: MatMul, result: Tensor, rounds: bool, found: flash.Flash) -
 def rank(spec: KernelSpec) -> Ranked:
     (node,) = spec.anchors
     assert isinstance(node, Attention) and isinstance(spec.engine, flash.Flash)
-    problem = _problem(node.scores, node, node.rounding is not None, spec.engine)
+    problem = _problem(node.scores, node, node.rounds, spec.engine)
     return Ranked(problem, candidates(problem, spec.options.target))

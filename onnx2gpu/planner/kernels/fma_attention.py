@@ -33,6 +33,10 @@ def pays(scores: MatMul, result: MatMul, options: Options) -> bool:
         # Only a no leaves a guard, so that no plan that stores them serves a much longer input.
         most = capabilities.max_binding_bytes // FLOAT32.itemsize
         return hint(scores.size) > most or scores.size > most
+    return may_keep_keys_together(scores, options)
+
+
+def may_keep_keys_together(scores: MatMul, options: Options) -> bool:
     queries, keys = hint(product(scores.shape[:-1])), typical(scores.shape[-1])
     fills_device = queries >= _BUSY_QUERIES * options.target.cores
     return queries * keys > SMALL_SCORES or keys <= _FEW_KEYS or fills_device
