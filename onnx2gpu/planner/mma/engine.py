@@ -42,8 +42,6 @@ class Engine(ABC):
     shapes: ClassVar[TileShapes]
     software_shapes: ClassVar[TileShapes]
     """Small shaders compile sooner on a software driver, and run no slower."""
-    rolls_epilogue: ClassVar[bool] = False
-    """Whether its epilogues are so long that fetching unrolled code would take longer than it."""
 
     rows: int
     columns: int
@@ -75,6 +73,11 @@ class Engine(ABC):
     @property
     def multiplies_codes(self) -> bool:
         return self.matrix_type == "int8_t"
+
+    @property
+    def rolls_epilogue(self) -> bool:
+        """Whether its epilogues are so long that fetching unrolled code would take longer."""
+        return self.multiplies_codes
 
     @property
     def subgroup(self) -> int | None:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, reduce
-from typing import Self, TypeVar
+from typing import Self
 
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.dtypes import DType, is_computed_in_float32
@@ -103,22 +103,18 @@ class Fragments(Engine):
         return [option for option in options if option.shared_vectors <= limit]
 
 
-AnyFragments = TypeVar("AnyFragments", bound=Fragments)
-
-
 def offer(product: MatMul, in_half: bool, capabilities: Capabilities) -> Fragments | None:
     found = engine_on(capabilities, product.dtype, in_half)
     return found if found and (in_half or count(product) >= MIN_PRODUCTS_IN_LIMBS) else None
 
 
-@cache
 def engine_on(capabilities: Capabilities, dtype: DType, in_half: bool) -> Fragments | None:
     matrix, subgroup = capabilities.matrix, capabilities.subgroup_size
     if not (matrix and matrix.layouts and subgroup and suits_matrices(dtype, capabilities)):
         return None
     if in_half:
-        return dealt(Fragments, matrix, subgroup, "float16_t")
-    return dealt(Fragments, matrix, subgroup, "bfloat16_t") if matrix.bfloat16 else None
+        return dealt(matrix, subgroup, "float16_t")
+    return dealt(matrix, subgroup, "bfloat16_t") if matrix.bfloat16 else None
 
 
 def suits_matrices(dtype: DType, capabilities: Capabilities) -> bool:
@@ -134,14 +130,15 @@ def count(product: MatMul) -> int:
     return math.prod(map(hint, sizes))
 
 
-def dealt(kind: type[AnyFragments], unit: MatrixUnit, subgroup: int, type_: str) -> AnyFragments:
+@cache
+def dealt(unit: MatrixUnit, subgroup: int, matrix_type: str) -> Fragments:
     """Deal out K so that what a thread holds of a few fragments is contiguous in memory.
 
     A product may take K in any order, so long as both operands agree. The bits of k that run
     through a thread's own elements in both become the lane, together with the fragment's number.
     The other bits become the vector.
     """
-    (a, b, *sums), operand_lanes = unit.layouts, OPERAND_LANES[type_]
+    (a, b, *sums), operand_lanes = unit.layouts, OPERAND_LANES[matrix_type]
     own = (reduce(operator.or_, (k for _, k in layout.elements)) for layout in (a, b))
     shared = reduce(operator.and_, own)
     k_bits = [1 << i for i in range(unit.depth.bit_length() - 1)]
@@ -160,14 +157,14 @@ def dealt(kind: type[AnyFragments], unit: MatrixUnit, subgroup: int, type_: str)
 
     fragments = operand_lanes >> len(lane_bits)
     fragment_bits = [unit.depth << i for i in range(fragments.bit_length() - 1)]
-    return kind(
+    return Fragments(
         unit.rows,
         unit.columns,
         unit.depth * fragments,
         subgroup,
         MATRIX_LANES,
-        matrix_type=type_,
-        limbs=2 if type_ == "bfloat16_t" else 1,
+        matrix_type=matrix_type,
+        limbs=2 if matrix_type == "bfloat16_t" else 1,
         slice_fragments=fragments,
         shares=(share(a), share(b)),
         places=(*lane_bits, *fragment_bits, *vector_bits),

@@ -13,7 +13,7 @@ from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.convolution import CODE_BLOCK, CODE_VECTOR
 from onnx2gpu.graph.sizes import ceil_div
 from onnx2gpu.planner.mma.engine import Engine, Tile, TileShapes
-from onnx2gpu.planner.mma.fragments import MATRIX_LANES, Fragments, dealt
+from onnx2gpu.planner.mma.fragments import MATRIX_LANES, dealt
 from onnx2gpu.planner.mma.staged import Staged
 from onnx2gpu.targets import target_for
 from onnx2gpu_runtime.capabilities import Capabilities, MatrixUnit
@@ -27,7 +27,6 @@ class Integers(Staged):
     name = "integers"
     shapes = TileShapes((_FRAGMENTS, (1, 2, 4), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8)), 64, 256)
     software_shapes = TileShapes(([(1, 1)], (1,), (1, 2, 4), (1, 2, 4), (1, 2)), 8, 128)
-    rolls_epilogue = True
 
     @property
     def operand_parts(self) -> int:
@@ -46,12 +45,6 @@ class Unrolled(Integers):
     inner_loop = "unroll"
 
 
-@dataclass(frozen=True)
-class IntegerFragments(Fragments):
-    name = "integer_fragments"
-    rolls_epilogue = True
-
-
 def offer(product: MatMul, in_half: bool, capabilities: Capabilities) -> Engine | None:
     return engine_of(capabilities) if product.on_codes else None
 
@@ -64,7 +57,7 @@ def engine_of(capabilities: Capabilities) -> Engine | None:
     rows, columns, depth = matrix.int8
     if matrix.int8_layouts:
         unit = MatrixUnit(rows, columns, depth, layouts=matrix.int8_layouts)
-        return dealt(IntegerFragments, unit, subgroup, "int8_t")
+        return dealt(unit, subgroup, "int8_t")
     shape = rows, columns, CODE_BLOCK, subgroup, MATRIX_LANES
     registers = target_for(capabilities).multiprocessor.thread_registers
     is_roomy = registers >= _UNROLLED_REGISTERS and not capabilities.software
