@@ -243,6 +243,12 @@ def test_tiny_channels_of_a_hidden_layer_that_are_magnified(use):
     check(product(y), precision="fp16")
 
 
+def test_huge_weights_of_a_product_that_is_in_float32_anyway():
+    hidden = node("Relu", node("MatMul", product(rows()), const(SQUARE / UNITS)))
+    restored = node("MatMul", hidden, const(SQUARE * UNITS[:, None]))
+    check(node("Mul", restored, 1e5), precision="fp16")
+
+
 def test_a_large_mean_is_seen_by_a_kernel_with_no_binding_to_spare(monkeypatch):
     device = open_device()
     monkeypatch.setattr(device, "capabilities", replace(device.capabilities, max_bindings=4))

@@ -70,8 +70,7 @@ class Repairs:
         """
         # If they were wide already, the cause lies elsewhere, and only float32 is sure to end.
         half = not self.options.wide.issuperset(nodes)
-        around = self._uses.before(nodes, Need.RANGE) | self._uses.after(nodes, Need.RANGE)
-        self._widen(frozenset(nodes), around, half)
+        self._widen(frozenset(nodes), self._uses.around(nodes), half)
 
     def adopt(self, wide: frozenset[str], half: bool) -> None:
         with self._lock:
@@ -81,7 +80,7 @@ class Repairs:
     def _widen(
         self, failed: frozenset[str], others: Iterable[str], half: bool = True
     ) -> frozenset[str]:
-        wide = failed.union(others)
+        wide = self._uses.with_magnified(failed.union(others))
         message = "Half precision is too narrow for %s: using float32 there and in %d nodes nearby"
         logger.info(message, sorted(failed), len(wide - failed - self.options.wide))
         self.adopt(wide, half)

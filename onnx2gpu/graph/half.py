@@ -26,13 +26,18 @@ def survives_half(array: Array) -> bool:
     squares = 0.0
     for start in range(0, values.size, _CHUNK):
         chunk = np.require(values[start : start + _CHUNK], requirements="A")
-        if not -MAX_GAIN <= float(chunk.min()) <= float(chunk.max()) <= MAX_GAIN:
+        if has_huge_value(chunk):
             return False
         chunk = chunk.astype(np.float32, copy=False)
         squares += float(np.einsum("i,i", chunk, chunk))
     # A subnormal is off by no more than the smallest normal number is. Beside a root mean square
     # of at least that number, this is ordinary rounding.
     return squares >= values.size * SMALLEST_NORMAL**2 or not values.any()
+
+
+def has_huge_value(array: Array) -> bool:
+    """NaN counts as one."""
+    return not -MAX_GAIN <= float(array.min(initial=0)) <= float(array.max(initial=0)) <= MAX_GAIN
 
 
 def has_tiny_channel(array: Array) -> bool:

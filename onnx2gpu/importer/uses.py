@@ -4,12 +4,12 @@ It reads operators and not a traced graph, so it needs no shapes and sees across
 A use passes its `Need` upstream, until a node absorbs it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from onnx2gpu.graph.dtypes import FLOAT32, is_float, is_integer
-from onnx2gpu.graph.half import MAX_GAIN, has_tiny_channel
+from onnx2gpu.graph.half import MAX_GAIN, has_huge_value, has_tiny_channel
 from onnx2gpu.importer import operator_kinds as kinds
 from onnx2gpu.importer.operator_kinds import Need
 from onnx2gpu.model import Model, Node
@@ -44,7 +44,8 @@ class Uses:
     def wide_nodes(self, half: bool) -> frozenset[str]:
         """The nodes that need float32. Without `half`, only declared float16 is at stake."""
         transforms = (x.name for x in self.flow.nodes if x.operator in kinds.FOURIER_TRANSFORMS)
-        return self.flow.node_names(self.wide_values(half)).union(transforms)
+        wide = self.flow.node_names(self.wide_values(half)).union(transforms)
+        return self.with_magnified(wide) if half else wide
 
     def wide_values(self, half: bool) -> set[str]:
         needy = {need: list[str]() for need in Need}
@@ -70,6 +71,21 @@ class Uses:
         """The nodes from these ones up to those that absorb a need, or else to the end."""
         outputs = (x for node in self._named(names) for x in node.outputs)
         return self.flow.node_names(self.flow.downstream(outputs, self.absorbs(need)))
+
+    def around(self, names: Collection[str]) -> frozenset[str]:
+        """The nodes on both sides of these, up to the nearest products."""
+        return self.before(names, Need.RANGE) | self.after(names, Need.RANGE)
+
+    def with_magnified(self, wide: frozenset[str]) -> frozenset[str]:
+        """These nodes, and those around any whose weights are huge.
+
+        Rounding to half finds such weights, but those of a node in float32 are never rounded.
+        """
+        new = wide
+        while huge := [node.name for node in self._named(new) if self._has_huge_weights(node)]:
+            new = self.around(huge) - wide
+            wide |= new
+        return wide
 
     def absorbs(self, need: Need | None) -> Callable[[str], bool]:
         """A test of whether a need of a value ends at the node that computes it."""
@@ -202,6 +218,10 @@ class Uses:
             return False
         weights = self._constant(node.inputs[1]) if node.operator == "Conv" else None
         return weights is None or has_tiny_channel(np.abs(weights).max(0, initial=0))
+
+    def _has_huge_weights(self, node: Node) -> bool:
+        weights = map(self._constant, kinds.inputs_at(node, kinds.WEIGHTS))
+        return any(x is not None and has_huge_value(x) for x in weights)
 
     def _is_partly_tiny(self, value: str) -> bool:
         node = self.flow.producer[value]
