@@ -3,23 +3,20 @@
 
 const int SLICE_FRAGMENTS = {{ engine.slice_fragments }};
 const int FRAGMENT_DEPTH = FRAGMENT.z / SLICE_FRAGMENTS;
-const int OPERAND_LANES = {{ engine.operand_lanes }};
-#define OPERAND {{ matrix_type }}
-#define FRAGMENT_A coopmat<OPERAND, gl_ScopeSubgroup, FRAGMENT.x, FRAGMENT_DEPTH, gl_MatrixUseA>
-#define FRAGMENT_B coopmat<OPERAND, gl_ScopeSubgroup, FRAGMENT_DEPTH, FRAGMENT.y, gl_MatrixUseB>
-#define SUM {{ "int" if engine.multiplies_codes else "float" }}
-#define FRAGMENT_SUM coopmat<SUM, gl_ScopeSubgroup, FRAGMENT.x, FRAGMENT.y, gl_MatrixUseAccumulator>
+#define HALF {{ matrix_type }}
+#define FRAGMENT_A coopmat<HALF, gl_ScopeSubgroup, FRAGMENT.x, FRAGMENT_DEPTH, gl_MatrixUseA>
+#define FRAGMENT_B coopmat<HALF, gl_ScopeSubgroup, FRAGMENT_DEPTH, FRAGMENT.y, gl_MatrixUseB>
+#define FRAGMENT_SUM \
+    coopmat<float, gl_ScopeSubgroup, FRAGMENT.x, FRAGMENT.y, gl_MatrixUseAccumulator>
 
-{% if engine.multiplies_codes %}
-OPERAND element(uvec4 words, int lane) { return unpack8(int(words[lane / 4]))[lane % 4]; }
-{% elif engine.limbs == 1 %}
-OPERAND element(uvec4 words, int lane) { return unpackFloat2x16(words[lane / 2])[lane % 2]; }
+{% if engine.limbs == 1 %}
+HALF element(uvec4 words, int lane) { return unpackFloat2x16(words[lane / 2])[lane % 2]; }
 
-OPERAND take_limb(float value) { return OPERAND(value); }
+HALF take_limb(float value) { return HALF(value); }
 
 uint take_limbs(float first, float second) { return pack_halves(first, second); }
 {% else %}
-OPERAND element(uvec4 words, int lane) {
+HALF element(uvec4 words, int lane) {
     return uintBitsToBFloat16EXT(unpack16(words[lane / 2])[lane % 2]);
 }
 
@@ -33,7 +30,7 @@ uint take_limb_bits(inout float value) {
     return rounded;
 }
 
-OPERAND take_limb(inout float value) {
+HALF take_limb(inout float value) {
     return uintBitsToBFloat16EXT(unpack16(take_limb_bits(value)).y);
 }
 
@@ -66,14 +63,14 @@ ivec2 slot_{{ side }}(int v) {
     return slot;
 }
 
-Slice{{ side }} slice_{{ side }}(OPERAND operands[VECTORS_{{ side }}][LIMBS][OPERAND_LANES]) {
+Slice{{ side }} slice_{{ side }}(HALF halves[VECTORS_{{ side }}][LIMBS][LANES]) {
     Slice{{ side }} slice;
     [[unroll]] for (int f = 0; f < SLICE_FRAGMENTS; f++) {
-        int first_lane = f * (OPERAND_LANES / SLICE_FRAGMENTS);
+        int first_lane = f * (LANES / SLICE_FRAGMENTS);
         [[unroll]] for (int limb = 0; limb < LIMBS; limb++) {
 {% for vector, lane in share.elements %}
             slice[f][limb][{{ loop.index0 }}] =
-                operands[{{ vector }}][limb][first_lane + {{ lane }}];
+                halves[{{ vector }}][limb][first_lane + {{ lane }}];
 {% endfor %}
         }
     }
@@ -81,11 +78,10 @@ Slice{{ side }} slice_{{ side }}(OPERAND operands[VECTORS_{{ side }}][LIMBS][OPE
 }
 
 {% endfor %}
-{% if not engine.multiplies_codes %}
-void split(float values[LANES], out OPERAND operands[LIMBS][LANES]) {
+void split(float values[LANES], out HALF halves[LIMBS][LANES]) {
     [[unroll]] for (int lane = 0; lane < LANES; lane++) {
         [[unroll]] for (int limb = 0; limb < LIMBS; limb++) {
-            operands[limb][lane] = take_limb(values[lane]);
+            halves[limb][lane] = take_limb(values[lane]);
         }
     }
 }
@@ -104,7 +100,6 @@ uvec4[LIMBS] limb_words(float values[LANES]) {
 {% if engine.limbs == 1 %}
 uvec4[LIMBS] limb_words(uvec4 words) { return uvec4[LIMBS](words); }
 
-{% endif %}
 {% endif %}
 void multiply_add(SliceA a, SliceB b, inout FRAGMENT_SUM total) {
 {% if engine.limbs == 1 %}

@@ -52,7 +52,7 @@ void prefetch_projection(int item) {
 }
 
 SliceB staged_pixels(int first_pixel, int slice) {
-    OPERAND operands[VECTORS_B][LIMBS][LANES];
+    HALF halves[VECTORS_B][LIMBS][LANES];
     [[unroll]] for (int v = 0; v < VECTORS_B; v++) {
         ivec2 slot = slot_B(v) + ivec2(first_pixel, slice * (FRAGMENT.z / LANES));
         // Later rows hold the window's input, whose padding may be infinite and cause a redo.
@@ -63,9 +63,9 @@ SliceB staged_pixels(int first_pixel, int slice) {
             uvec4 words = quad < QUADS_ACROSS ? staged[slot.x * RESULT_STRIDE + quad] : uvec4(0);
             [[unroll]] for (int i = 0; i < 4; i++) values[lane + i] = uintBitsToFloat(words[i]);
         }
-        split(values, operands[v]);
+        split(values, halves[v]);
     }
-    return slice_B(operands);
+    return slice_B(halves);
 }
 
 int projected_index(int share, int pixel) {

@@ -21,14 +21,10 @@ LAYOUT = FragmentLayout(
     thread_bits=((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)),
     elements=((0, 0), (0, 1), (0, 8), (0, 9), (8, 0), (8, 1), (8, 8), (8, 9)),
 )
-INT8_LAYOUT = FragmentLayout(
-    thread_bits=((0, 4), (0, 8), (1, 0), (2, 0), (4, 0)),
-    elements=tuple((row, k + i) for row in (0, 8) for k in (0, 16) for i in range(4)),
-)
 LARGE = Capabilities(
     multiprocessors=132,
     subgroup_size=32,
-    matrix=MatrixUnit(16, 16, 16, True, (LAYOUT,) * 3, (16, 16, 32), (INT8_LAYOUT,) * 2),
+    matrix=MatrixUnit(16, 16, 16, bfloat16=True, layouts=(LAYOUT,) * 3, int8=(16, 16, 32)),
     float16=True,
     float64=True,
     int64=True,

@@ -11,7 +11,6 @@ from onnx2gpu_runtime.devices import features
 from onnx2gpu_runtime.devices.device import open_device
 from tests.operators.test_quantization import I8, U8, codes, contrib
 from tests.oracle import (
-    Configuration,
     case,
     check,
     configurations,
@@ -168,8 +167,8 @@ IN_FLOATS = {
 }
 
 
-def operand_types(*results, **options):
-    return {x.engine.matrix_type for x in kernels_of(*results, **options) if x.engine}
+def engines(*results, **options):
+    return {x.engine.name for x in kernels_of(*results, **options) if x.engine}
 
 
 @table({name: ON_MATRICES[name] for name in QUICK})
@@ -177,18 +176,9 @@ def test_values(row):
     row.check()
 
 
-@configurations("no-layouts")
-def test_values_through_shared_memory(precision):
-    ON_MATRICES["padding-is-the-zero-point"].check(precision=precision)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("knows_layouts", [True, False])
 @table({name: row for name, row in ON_MATRICES.items() if name not in QUICK})
-def test_more_values(row, knows_layouts, monkeypatch):
-    device = open_device()
-    configuration = Configuration(hides_layouts=not knows_layouts)
-    monkeypatch.setattr(device, "capabilities", configuration.applied_to(device.capabilities))
+def test_more_values(row):
     row.check()
 
 
@@ -201,12 +191,12 @@ def test_values_on_other_devices(row, precision):
 
 @table(ON_MATRICES)
 def test_every_spelling_reaches_integer_matrices(row):
-    assert operand_types(*row.results) == {"int8_t"}
+    assert engines(*row.results) == {"integers"}
 
 
 @table(IN_FLOATS)
 def test_near_misses_stay_in_floats(row):
-    assert "int8_t" not in operand_types(*row.results)
+    assert "integers" not in engines(*row.results)
 
 
 @pytest.mark.slow
@@ -255,9 +245,8 @@ def test_padding_of_the_model_is_not_the_zero_point():
 
 
 @pytest.mark.slow
-@configurations("fp16", "no-layouts")
 @pytest.mark.parametrize("splits", [1, 3])
-def test_a_tile_of_a_gpu(monkeypatch, splits, precision):
+def test_a_tile_of_a_gpu(monkeypatch, splits):
     device = open_device()
     monkeypatch.setattr(device, "capabilities", replace(device.capabilities, software=False))
     if not (engine := integers.engine_of(device.capabilities)):
@@ -279,7 +268,7 @@ def test_contrib_products_reach_integer_matrices():
         contrib("DynamicQuantizeMatMul", normal(9, 80), b, 0.5),
         node("QLinearMatMul", a, 0.5, a_zero, b, 0.5, zero(dtype=I8), 0.5, zero()),
     )
-    assert operand_types(*results) == {"int8_t"}
+    assert engines(*results) == {"integers"}
 
 
 def test_a_device_without_them_multiplies_floats():

@@ -88,7 +88,7 @@ def test_weights_that_are_not_quantised_are_fused_as_floats():
 def test_heads_too_wide_to_fuse_stay_on_integer_matrices():
     model = model_of(attention(in_steps, queries=(2, 19, 512), keys=(2, 512, 150)))
     kernels = compiled(model, Options(LARGE, half=True))[0].kernels
-    assert [x.engine.multiplies_codes for x in kernels if x.engine] == [True, True]
+    assert [x.engine.name for x in kernels if x.engine] == ["integers"] * 2
 
 
 def test_values():

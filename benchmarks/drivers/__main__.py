@@ -13,12 +13,12 @@ from pathlib import Path
 import click
 
 from benchmarks.drivers import mesa
-from benchmarks.drivers.compiling import LLAMAS, QUANTIZED
+from benchmarks.drivers.compiling import LLAMAS
 from benchmarks.measuring import Row, precision_option
 from models import zoo_graphs
 from onnx2gpu.cli.output import print_line, print_table
 
-MODELS = [*zoo_graphs.NAMES, *zoo_graphs.BATCHED, *zoo_graphs.HEAVY, *QUANTIZED, *LLAMAS]
+MODELS = [*zoo_graphs.NAMES, *zoo_graphs.BATCHED, *zoo_graphs.HEAVY, *LLAMAS]
 _HEADINGS = ["GPU", "Precision", "Subgroups", "Products", "Attention"]
 _NUMBERS = ["Shaders", "Most registers", "Spilling"]
 

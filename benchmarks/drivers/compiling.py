@@ -16,7 +16,6 @@ import numpy as np
 
 from benchmarks.drivers.mesa import GPUS
 from benchmarks.measuring import Feed
-from benchmarks.quantized import quantize
 from models import decoders, zoo_graphs
 from onnx2gpu.codegen.source import Code
 from onnx2gpu.conversion import load_model
@@ -35,7 +34,6 @@ from onnx2gpu_runtime.vulkan import adapter, vk
 from onnx2gpu_runtime.vulkan.context import Context
 from onnx2gpu_runtime.vulkan.pipelines import Pipelines
 
-QUANTIZED = ["resnet50/qdq", "bert_base:16/qdq", "bert_base:16/dynamic"]
 LLAMAS = {"llama-int4": ("int4", "genai"), "llama-fp16": ("fp16", "optimum")}
 """The weights and spelling of decoders that have two layers of the one of 135M parameters."""
 _NEW_TOKENS, _PAST_TOKENS = (1, 512), 100
@@ -79,14 +77,6 @@ class Inquirer:
 
 
 def calls(name: str) -> Iterator[tuple[Model, Feed]]:
-    if name in QUANTIZED:
-        spec, form = name.split("/")
-        proto = zoo_graphs.load(spec)
-        feed = zoo_graphs.feed(proto)
-        with tempfile.TemporaryDirectory() as folder:
-            quantize(proto, form, feed, path := Path(folder, "model.onnx"))
-            yield load_model(path), feed
-        return
     if name not in LLAMAS:
         proto = zoo_graphs.load(name, seed=None)
         yield load_model(proto), zoo_graphs.feed(proto)
@@ -117,11 +107,9 @@ def dispatches(model: Model, feed: Feed, options: Options) -> Iterator[tuple[Ker
 
 def main(gpu: str, precision: str, *names: str) -> None:
     info, found = discovery.adapters()[0]
-    capabilities, (*_, layout, int8_layout) = info.capabilities, GPUS[gpu]
+    capabilities, layout = info.capabilities, GPUS[gpu].layout
     if capabilities.matrix and layout:
-        matrix = replace(
-            capabilities.matrix, layouts=(layout,) * 2, int8_layouts=(int8_layout,) * 2
-        )
+        matrix = replace(capabilities.matrix, layouts=(layout, layout))
         capabilities = replace(capabilities, matrix=matrix)
     inquirer, shaders = Inquirer(found, f"{info.name} {info.driver}"), {}
     options, driver = Options(capabilities, precision == "fp16"), GPUS[gpu].driver

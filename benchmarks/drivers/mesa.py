@@ -35,7 +35,6 @@ class Gpu(NamedTuple):
     """Those that tell the shim which GPU to be."""
     layout: FragmentLayout | None = None
     """Of its matrices, which only a GPU that computes can be probed for."""
-    int8_layout: FragmentLayout | None = None
 
 
 def _amd(chip: str, halves: int = 0) -> Gpu:
@@ -43,16 +42,12 @@ def _amd(chip: str, halves: int = 0) -> Gpu:
     length = 16 // max(halves, 1)
     thread_bits = (1, 0), (2, 0), (4, 0), (8, 0), (0, length % 16)
     layout = FragmentLayout(thread_bits, tuple((0, k) for k in range(length)))
-    return Gpu(_RADV, {"AMDGPU_GPU_ID": chip}, *[layout if halves else None] * 2)
+    return Gpu(_RADV, {"AMDGPU_GPU_ID": chip}, layout if halves else None)
 
 
 _NVIDIA_LAYOUT = FragmentLayout(
     ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)),
     tuple((row, k) for row in (0, 8) for k in (0, 1, 8, 9)),
-)
-_NVIDIA_INT8_LAYOUT = FragmentLayout(
-    ((0, 4), (0, 8), (1, 0), (2, 0), (4, 0)),
-    tuple((row, k + i) for row in (0, 8) for k in (0, 16) for i in range(4)),
 )
 GPUS = {
     "renoir": _amd("renoir"),
@@ -63,7 +58,7 @@ GPUS = {
     "arc-b580": Gpu(_ANV, {"INTEL_PCI_ID": "e20b", "INTEL_DISCRETE": "1"}),
     "m1": Gpu(_HONEYKRISP, {}),
     "adreno-750": Gpu(_TURNIP, {"FD_GPU_ID": "750"}),
-    "nvk": Gpu(_NVK, {"NOUVEAU_CHIPSET": "192"}, _NVIDIA_LAYOUT, _NVIDIA_INT8_LAYOUT),
+    "nvk": Gpu(_NVK, {"NOUVEAU_CHIPSET": "192"}, _NVIDIA_LAYOUT),
 }
 
 

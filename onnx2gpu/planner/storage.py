@@ -24,7 +24,6 @@ from onnx2gpu_runtime.plan import GRANULE, Role, Weight
 
 VECTOR_BYTES = 16
 """The widest load that GPUs have."""
-_WORD_BYTES = 4
 LEAST_CACHE_BYTES, MOST_FIRST_ENTRIES = 1 << 20, 1024
 """A cache starts with room for this much, since each time that it doubles it is copied."""
 
@@ -76,7 +75,7 @@ class SlicedLayout(Layout):
 
     One limb is a float16 or a code. Two are the bits of a bfloat16 and of its rounding error.
 
-    A thread may hold several rows of a fragment, whose words alternate in its registers.
+    A thread may hold several rows of a fragment, whose pairs of halves alternate in its registers.
     If they are interleaved like that in memory too, loads need not be followed by moves.
     """
 
@@ -84,7 +83,7 @@ class SlicedLayout(Layout):
     limbs: int
     of_codes: bool = False
     interleaved: int = 1
-    """So many rows, `apart` from each other, deal out their words over the places of all."""
+    """So many rows, `apart` from each other, deal out their pairs over the places of all."""
     apart: int = 1
 
     @property
@@ -105,9 +104,8 @@ class SlicedLayout(Layout):
     def address(self, position: Position, shape: Shape, limb: int = 0) -> Size:
         *batch, column, k = position
         if self.interleaved > 1:
-            word = _WORD_BYTES // (size := self.dtype.itemsize)
-            own, lanes = column // self.apart % self.interleaved, VECTOR_BYTES // size
-            place = (k % lanes // word * self.interleaved + own) * word + k % word
+            own, lanes = column // self.apart % self.interleaved, lanes_for(self.dtype)
+            place = (k % lanes // 2 * self.interleaved + own) * 2 + k % 2
             column += (place // lanes - own) * self.apart
             k = k // lanes * lanes + place % lanes
         return self.slice_address((*batch, k // self.depth, limb, column, k % self.depth), shape)

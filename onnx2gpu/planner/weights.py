@@ -91,11 +91,11 @@ def _sliced(array: Array, layout: SlicedLayout) -> Array:
 def _interleaved(slices: Array, layout: SlicedLayout) -> Array:
     if layout.interleaved == 1:
         return slices
-    words = np.ascontiguousarray(slices, layout.dtype).view(np.uint32)
-    count, per_vector = layout.interleaved, VECTOR_BYTES // words.itemsize
-    dealt = np.moveaxis(words.reshape(-1, count, layout.apart * words.shape[-1]), 1, 2)
+    pairs = np.ascontiguousarray(slices, layout.dtype).view(np.uint32)
+    count, per_vector = layout.interleaved, VECTOR_BYTES // pairs.itemsize
+    dealt = np.moveaxis(pairs.reshape(-1, count, layout.apart * pairs.shape[-1]), 1, 2)
     vectors = dealt.reshape(len(dealt), -1, count, per_vector).swapaxes(1, 2)
-    return vectors.reshape(words.shape).view(layout.dtype)
+    return vectors.reshape(pairs.shape).view(layout.dtype)
 
 
 def _bfloat16_limbs(array: Array) -> Iterator[Array]:

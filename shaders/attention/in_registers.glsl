@@ -18,7 +18,7 @@ FRAGMENT_SUM spread_over_rows(int i, float values[VECTORS_A]) {
 }
 
 SliceA as_operand(int i, float vectors[VECTORS_A][LANES]) {
-    OPERAND operands[VECTORS_A][LIMBS][LANES];
-    EACH_VECTOR split(vectors[v], operands[v]);
-    return slice_A(operands);
+    HALF halves[VECTORS_A][LIMBS][LANES];
+    EACH_VECTOR split(vectors[v], halves[v]);
+    return slice_A(halves);
 }

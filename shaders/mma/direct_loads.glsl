@@ -28,31 +28,30 @@ Fetched_{{ name }} fetch_{{ name }}(int item, int first_row, ivec2 slice) {
 }
 
 Slice{{ side }} fill_{{ name }}(int item, int first_row, ivec2 slice, Fetched_{{ name }} fetched) {
-    OPERAND operands[VECTORS_{{ side }}][LIMBS][OPERAND_LANES];
+    HALF halves[VECTORS_{{ side }}][LIMBS][LANES];
     [[unroll]] for (int v = 0; v < VECTORS_{{ side }}; v++) {
         ivec2 place = place_{{ name }}(first_row, v);
 {% if operand.moves_halves %}
         [[unroll]] for (int limb = 0; limb < LIMBS; limb++) {
             uvec4 words = load_{{ name }}(
                 item, place.x, slice.x, slice.y, place.y, limb, fetched.words[v][limb]);
-            [[unroll]] for (int lane = 0; lane < OPERAND_LANES; lane++) {
+            [[unroll]] for (int lane = 0; lane < LANES; lane++) {
 {% if operand.interleaved %}
-                const int WORD_LANES = OPERAND_LANES / 4;
-                int word = v * 4 + lane / WORD_LANES;
-                int own_lane = word / VECTORS_{{ side }} * WORD_LANES + lane % WORD_LANES;
-                operands[word % VECTORS_{{ side }}][limb][own_lane] = element(words, lane);
+                int pair = (v * LANES + lane) / 2;
+                halves[pair % VECTORS_{{ side }}][limb][pair / VECTORS_{{ side }} * 2 + lane % 2] =
+                    element(words, lane);
 {% else %}
-                operands[v][limb][lane] = element(words, lane);
+                halves[v][limb][lane] = element(words, lane);
 {% endif %}
             }
         }
 {% else %}
         float values[LANES] = load_{{ name }}(
             item, place.x, slice.x, slice.y, place.y, 0, fetched.words[v][0]);
-        split(values, operands[v]);
+        split(values, halves[v]);
 {% endif %}
     }
-    return slice_{{ side }}(operands);
+    return slice_{{ side }}(halves);
 }
 
 {% endfor %}

@@ -115,15 +115,15 @@ int tap_offset(int phase, int vector) {
 }
 
 SliceB staged_pixels(ivec3 warp, int start, int i, int phase) {
-    OPERAND operands[VECTORS_B][LIMBS][LANES];
+    HALF halves[VECTORS_B][LIMBS][LANES];
     [[unroll]] for (int v = 0; v < VECTORS_B; v++) EACH_LIMB {
         int index = start + limb * PLANE + first_tap(warp, i, v) + tap_offset(phase, slot_B(v).y);
         uvec4 words = staged[index];
         [[unroll]] for (int lane = 0; lane < LANES; lane++) {
-            operands[v][limb][lane] = element(words, lane);
+            halves[v][limb][lane] = element(words, lane);
         }
     }
-    return slice_B(operands);
+    return slice_B(halves);
 }
 
 Fetched_b fetched_weights[AHEAD][FRAGMENTS.y];

@@ -36,7 +36,7 @@ class Loader(NamedTuple):
     scattered: bool = False
     """Whether neighbours along K lie apart in memory."""
     interleaved: bool = False
-    """Whether a thread's vectors come with their words mixed, as `SlicedLayout` says."""
+    """Whether a thread's vectors come with their pairs mixed, as `SlicedLayout` says."""
 
 
 def write_loader(
@@ -81,7 +81,7 @@ def write_loader(
 
     value = spec.evaluator().masked(x, (*item, row, k), below(k, depth), 0)
     scattered = any(is_scattered(load.address, lane) for load in loads(value))
-    if engine.multiplies_codes:
+    if engine.matrix_type == "int8_t":
         function.returns_codes(value)
         return Loader(last_row, moves_halves=True, scattered=scattered)
 

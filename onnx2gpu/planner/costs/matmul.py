@@ -133,9 +133,7 @@ def cycles(
     filling = (rows * a.itemsize * reuse + columns * b.itemsize) * depth * rates.fill_byte
     cached = (rows * a.itemsize * reuse + columns * b.itemsize) * depth * skew
     filling = filling * (1 + (cached / rates.cache) ** 2)
-    # A matrix of codes is as deep as two of halves, and takes as long as one.
-    matrix_depth = depth * engine.lanes / engine.operand_lanes
-    multiplying = rows * columns * matrix_depth * (2 * engine.limbs - 1) * rates.product
+    multiplying = rows * columns * depth * (2 * engine.limbs - 1) * rates.product
     step = overlapped(rates.overlap, loading, issuing + multiplying, filling)
 
     results = rows * columns
@@ -158,7 +156,7 @@ def cycles(
     latency = (
         steps * ((rates.step + (1 - ahead) * deep * rates.wait) * unskewed + own_work)
         + passes * rates.band
-        + own_results * rates.result * problem.epilogue * (1 + engine.rolls_epilogue)
+        + own_results * rates.result * problem.epilogue
     )
     busy = overlapped(rates.overlap, load * (steps * step + finish), waves * (latency + rates.wave))
     code = deep * (down + across) * (1 + ahead * (steps > 1)) * rates.code

@@ -11,9 +11,6 @@ from onnx2gpu.graph.sizes import Size
 from onnx2gpu.planner.storage import VECTOR_BYTES, SlicedLayout
 from onnx2gpu_runtime.capabilities import Capabilities
 
-OPERAND_LANES = {"float16_t": 8, "bfloat16_t": 8, "int8_t": 16}
-"""The elements of a vector, for each type of matrix."""
-
 
 class TileShapes(NamedTuple):
     axes: tuple[Sequence[Any], ...]
@@ -42,6 +39,8 @@ class Engine(ABC):
     shapes: ClassVar[TileShapes]
     software_shapes: ClassVar[TileShapes]
     """Small shaders compile sooner on a software driver, and run no slower."""
+    rolls_epilogue: ClassVar[bool] = False
+    """Whether its epilogues are so long that fetching unrolled code would take longer than it."""
 
     rows: int
     columns: int
@@ -59,7 +58,7 @@ class Engine(ABC):
     @property
     def operand_lanes(self) -> int:
         """The elements of a vector that a thread loads."""
-        return OPERAND_LANES[self.matrix_type] if self.matrix_type else self.lanes
+        return self.lanes
 
     @property
     def operand_parts(self) -> int:
@@ -69,15 +68,6 @@ class Engine(ABC):
     @property
     def multiplies_halves(self) -> bool:
         return self.matrix_type == "float16_t"
-
-    @property
-    def multiplies_codes(self) -> bool:
-        return self.matrix_type == "int8_t"
-
-    @property
-    def rolls_epilogue(self) -> bool:
-        """Whether its epilogues are so long that fetching unrolled code would take longer."""
-        return self.multiplies_codes
 
     @property
     def subgroup(self) -> int | None:

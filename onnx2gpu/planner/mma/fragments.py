@@ -11,7 +11,7 @@ from typing import Self
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.dtypes import DType, is_computed_in_float32
 from onnx2gpu.graph.sizes import Size, hint
-from onnx2gpu.planner.mma.engine import OPERAND_LANES, Engine, Slicing, Tile, TileShapes
+from onnx2gpu.planner.mma.engine import Engine, Slicing, Tile, TileShapes
 from onnx2gpu.planner.storage import SlicedLayout
 from onnx2gpu_runtime.capabilities import Capabilities, FragmentLayout, MatrixUnit
 
@@ -70,13 +70,11 @@ class Fragments(Engine):
 
     @property
     def copies(self) -> int:
-        held = len(self.shares[0].vectors) * self.operand_lanes
-        return held * self.warp // (self.rows * self.depth)
+        return len(self.shares[0].vectors) * self.lanes * self.warp // (self.rows * self.depth)
 
     @property
     def weight_layout(self) -> SlicedLayout | None:
-        plain = SlicedLayout(depth=self.depth, limbs=self.limbs, of_codes=self.multiplies_codes)
-        share = self.shares[0]
+        plain, share = SlicedLayout(depth=self.depth, limbs=self.limbs), self.shares[0]
         if not self.interleaves:
             return plain
         return replace(plain, interleaved=len(share.vectors), apart=share.rows_apart)
@@ -112,9 +110,7 @@ def engine_on(capabilities: Capabilities, dtype: DType, in_half: bool) -> Fragme
     matrix, subgroup = capabilities.matrix, capabilities.subgroup_size
     if not (matrix and matrix.layouts and subgroup and suits_matrices(dtype, capabilities)):
         return None
-    if in_half:
-        return dealt(matrix, subgroup, "float16_t")
-    return dealt(matrix, subgroup, "bfloat16_t") if matrix.bfloat16 else None
+    return _engine(matrix, subgroup, in_half) if in_half or matrix.bfloat16 else None
 
 
 def suits_matrices(dtype: DType, capabilities: Capabilities) -> bool:
@@ -131,18 +127,18 @@ def count(product: MatMul) -> int:
 
 
 @cache
-def dealt(unit: MatrixUnit, subgroup: int, matrix_type: str) -> Fragments:
+def _engine(unit: MatrixUnit, subgroup: int, half: bool) -> Fragments:
     """Deal out K so that what a thread holds of a few fragments is contiguous in memory.
 
     A product may take K in any order, so long as both operands agree. The bits of k that run
     through a thread's own elements in both become the lane, together with the fragment's number.
     The other bits become the vector.
     """
-    (a, b, *sums), operand_lanes = unit.layouts, OPERAND_LANES[matrix_type]
+    a, b, *sums = unit.layouts
     own = (reduce(operator.or_, (k for _, k in layout.elements)) for layout in (a, b))
     shared = reduce(operator.and_, own)
     k_bits = [1 << i for i in range(unit.depth.bit_length() - 1)]
-    lane_bits = [bit for bit in k_bits if bit & shared][: operand_lanes.bit_length() - 1]
+    lane_bits = [bit for bit in k_bits if bit & shared][: MATRIX_LANES.bit_length() - 1]
     vector_bits = [bit for bit in k_bits if bit not in lane_bits]
 
     def share(layout: FragmentLayout) -> Share:
@@ -155,7 +151,7 @@ def dealt(unit: MatrixUnit, subgroup: int, matrix_type: str) -> Fragments:
             tuple(zip(map(vectors.index, places), lanes, strict=True)),
         )
 
-    fragments = operand_lanes >> len(lane_bits)
+    fragments = MATRIX_LANES >> len(lane_bits)
     fragment_bits = [unit.depth << i for i in range(fragments.bit_length() - 1)]
     return Fragments(
         unit.rows,
@@ -163,8 +159,8 @@ def dealt(unit: MatrixUnit, subgroup: int, matrix_type: str) -> Fragments:
         unit.depth * fragments,
         subgroup,
         MATRIX_LANES,
-        matrix_type=matrix_type,
-        limbs=2 if matrix_type == "bfloat16_t" else 1,
+        matrix_type="float16_t" if half else "bfloat16_t",
+        limbs=1 if half else 2,
         slice_fragments=fragments,
         shares=(share(a), share(b)),
         places=(*lane_bits, *fragment_bits, *vector_bits),

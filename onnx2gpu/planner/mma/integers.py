@@ -1,7 +1,6 @@
 """Subgroups multiply cooperative matrices of 8-bit codes into exact int32 sums.
 
-They load their operands as `fragments.py` does where layouts are known, and else as `staged.py`
-does, with twice as many in each vector.
+The operands go through shared memory as in `staged.py`, with twice as many in each vector.
 """
 
 import itertools
@@ -12,11 +11,12 @@ from functools import cache
 from onnx2gpu.graph.contraction import MatMul
 from onnx2gpu.graph.convolution import CODE_BLOCK, CODE_VECTOR
 from onnx2gpu.graph.sizes import ceil_div
-from onnx2gpu.planner.mma.engine import Engine, Tile, TileShapes
-from onnx2gpu.planner.mma.fragments import MATRIX_LANES, dealt
+from onnx2gpu.planner.mma.engine import Tile, TileShapes
+from onnx2gpu.planner.mma.fragments import MATRIX_LANES
 from onnx2gpu.planner.mma.staged import Staged
+from onnx2gpu.planner.storage import SlicedLayout
 from onnx2gpu.targets import target_for
-from onnx2gpu_runtime.capabilities import Capabilities, MatrixUnit
+from onnx2gpu_runtime.capabilities import Capabilities
 
 _UNROLLED_REGISTERS = 255
 _FRAGMENTS = list(itertools.product((1, 2, 3, 4), (1, 2, 4)))
@@ -27,6 +27,11 @@ class Integers(Staged):
     name = "integers"
     shapes = TileShapes((_FRAGMENTS, (1, 2, 4), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8)), 64, 256)
     software_shapes = TileShapes(([(1, 1)], (1,), (1, 2, 4), (1, 2, 4), (1, 2)), 8, 128)
+    rolls_epilogue = True
+
+    @property
+    def operand_lanes(self) -> int:
+        return CODE_VECTOR
 
     @property
     def operand_parts(self) -> int:
@@ -37,6 +42,10 @@ class Integers(Staged):
         loads_whole_rows = tile.threads % (tile.depth // CODE_VECTOR) == 0
         return super().variants(tile, passes, limit) if loads_whole_rows else []
 
+    @property
+    def weight_layout(self) -> SlicedLayout:
+        return SlicedLayout(depth=self.depth, limbs=1, of_codes=True)
+
 
 @dataclass(frozen=True)
 class Unrolled(Integers):
@@ -45,19 +54,16 @@ class Unrolled(Integers):
     inner_loop = "unroll"
 
 
-def offer(product: MatMul, in_half: bool, capabilities: Capabilities) -> Engine | None:
+def offer(product: MatMul, in_half: bool, capabilities: Capabilities) -> Integers | None:
     return engine_of(capabilities) if product.on_codes else None
 
 
 @cache
-def engine_of(capabilities: Capabilities) -> Engine | None:
+def engine_of(capabilities: Capabilities) -> Integers | None:
     matrix, subgroup = capabilities.matrix, capabilities.subgroup_size
     if not (matrix and matrix.int8 and subgroup):
         return None
     rows, columns, depth = matrix.int8
-    if matrix.int8_layouts:
-        unit = MatrixUnit(rows, columns, depth, layouts=matrix.int8_layouts)
-        return dealt(unit, subgroup, "int8_t")
     shape = rows, columns, CODE_BLOCK, subgroup, MATRIX_LANES
     registers = target_for(capabilities).multiprocessor.thread_registers
     is_roomy = registers >= _UNROLLED_REGISTERS and not capabilities.software

@@ -35,7 +35,7 @@ class Staged(Engine):
 
     @property
     def weight_layout(self) -> SlicedLayout:
-        return SlicedLayout(depth=self.depth, limbs=1, of_codes=self.multiplies_codes)
+        return SlicedLayout(depth=self.depth, limbs=1)
 
     def slicing(self, tile: Tile, steps: Size) -> Slicing:
         return Slicing(steps, tile.depth // self.depth, self.depth)

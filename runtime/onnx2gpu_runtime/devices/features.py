@@ -23,7 +23,7 @@ def without(capabilities: Capabilities, *names: str) -> Capabilities:
     """Turn off these features, and those that need them."""
     matrix = None if {"matrices", "subgroups", "float16"} & set(names) else capabilities.matrix
     if matrix and "int8" in names:
-        matrix = replace(matrix, int8=None, int8_layouts=())
+        matrix = replace(matrix, int8=None)
     return replace(
         capabilities,
         matrix=replace(matrix, bfloat16=False) if matrix and "bfloat16" in names else matrix,

@@ -23,13 +23,12 @@ from ..vulkan.pipelines import Pipelines
 from ..vulkan.vk import NULL, lib
 from . import features
 from .fragments import read_layouts
-from .matrix_probes import layout_probe, product_probe
+from .matrix_probes import integer_probe, layout_probe, product_probe
 from .probes import Probe, basic_probe, exponentials_probe, feature_probes
 
 _log = logging.getLogger("onnx2gpu")
 
 _LAYOUTS = "direct loads into matrices"
-_INT8_LAYOUTS = "direct loads into int8 matrices"
 
 Outcome = bytes | Error
 """What a probe left in its buffer if that is right, or else what went wrong."""
@@ -43,7 +42,16 @@ class SelfCheck:
         """As much as works. Raises `DeviceError` if the device cannot run any kernel."""
         probes = {"basics": [basic_probe()]}
         probes |= {name: [probe] for name, probe in feature_probes(advertised).items()}
-        probes |= _matrix_probes(advertised)
+        unit, size = advertised.matrix, advertised.subgroup_size
+        if unit and size:
+            probes["matrices"] = [product_probe(unit, size, "float16")]
+            if unit.is_square:
+                probes[_LAYOUTS] = [layout_probe(unit, size, "float16")]
+            if unit.bfloat16:
+                kinds = layout_probe, product_probe
+                probes["bfloat16"] = [kind(unit, size, "bfloat16") for kind in kinds]
+            if unit.int8:
+                probes["int8"] = [integer_probe(MatrixUnit(*unit.int8), size)]
 
         exponentials = exponentials_probe()
         outcomes = self._outcomes([exponentials, *chain(*probes.values())])
@@ -62,8 +70,22 @@ class SelfCheck:
         proven = features.without(advertised, *failures)
         # Vulkan does not promise this, so lacking it is no fault.
         proven = replace(proven, exp_is_total=isinstance(outcomes[exponentials], bytes))
-        results = {name: outcomes[group[0]] for name, group in probes.items()}
-        return _with_layouts(proven, {k: x for k, x in results.items() if isinstance(x, bytes)})
+        if not (proven.matrix and size):
+            return proven
+
+        side = proven.matrix.rows
+        layouts = {
+            name: read_layouts(held, side, size)
+            for name in (_LAYOUTS, "bfloat16")
+            if name in probes and isinstance(held := outcomes[probes[name][0]], bytes)
+        }
+        if _LAYOUTS not in layouts:
+            return replace(proven, matrix=proven.matrix.without_layouts())
+        # Kernels fill fragments of both types in one way.
+        bfloat16 = proven.matrix.bfloat16 and layouts["bfloat16"] == layouts[_LAYOUTS]
+        return replace(
+            proven, matrix=replace(proven.matrix, layouts=layouts[_LAYOUTS], bfloat16=bfloat16)
+        )
 
     def _outcomes(self, probes: list[Probe]) -> dict[Probe, Outcome]:
         outcomes: dict[Probe, Outcome] = {}
@@ -112,37 +134,3 @@ class SelfCheck:
             lib.vkCmdBindDescriptorSets(commands.raw, point, layout, 0, 1, sets, 0, NULL)
             lib.vkCmdDispatch(commands.raw, probe.groups, 1, 1)
         return data.tobytes()
-
-
-def _matrix_probes(advertised: Capabilities) -> dict[str, list[Probe]]:
-    unit, size = advertised.matrix, advertised.subgroup_size
-    if not (unit and size):
-        return {}
-    probes = {"matrices": [product_probe(unit, size, "float16")]}
-    if unit.is_square:
-        probes[_LAYOUTS] = [layout_probe(unit, size, "float16")]
-    if unit.bfloat16:
-        probes["bfloat16"] = [x(unit, size, "bfloat16") for x in (layout_probe, product_probe)]
-    if unit.int8:
-        codes = MatrixUnit(*unit.int8)
-        probes["int8"] = [product_probe(codes, size, "int8")]
-        if codes.rows == codes.columns:
-            probes[_INT8_LAYOUTS] = [layout_probe(codes, size, "int8")]
-    return probes
-
-
-def _with_layouts(proven: Capabilities, held: dict[str, bytes]) -> Capabilities:
-    """`held` has the result of each feature's first probe, if that passed."""
-    unit, size = proven.matrix, proven.subgroup_size
-    if not (unit and size):
-        return proven
-    if _LAYOUTS not in held:
-        return replace(proven, matrix=unit.without_layouts())
-    unit = replace(unit, layouts=read_layouts(held[_LAYOUTS], unit, size))
-    # Kernels fill fragments of both float types in one way.
-    if unit.bfloat16 and read_layouts(held["bfloat16"], unit, size) != unit.layouts:
-        unit = replace(unit, bfloat16=False)
-    if unit.int8 and _INT8_LAYOUTS in held:
-        layouts = read_layouts(held[_INT8_LAYOUTS], MatrixUnit(*unit.int8), size)
-        unit = replace(unit, int8_layouts=layouts)
-    return replace(proven, matrix=unit)
