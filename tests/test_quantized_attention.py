@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from onnx2gpu.planner.options import Options
 from tests.operators.test_quantization import I8, U8, codes
 from tests.oracle import check, configurations, const, node, normal, table
-from tests.planning import LARGE, compiled, kernels_of, model_of
+from tests.planning import kernels_of
 from tests.test_integer_products import decoded, rounded, zero
 
 SCALE = 1 / 64
@@ -86,9 +85,9 @@ def test_weights_that_are_not_quantised_are_fused_as_floats():
 
 
 def test_heads_too_wide_to_fuse_stay_on_integer_matrices():
-    model = model_of(attention(in_steps, queries=(2, 19, 512), keys=(2, 512, 150)))
-    kernels = compiled(model, Options(LARGE, half=True))[0].kernels
+    kernels = kernels_of(attention(in_steps, queries=(2, 19, 512), keys=(2, 512, 150)))
     assert [x.engine.name for x in kernels if x.engine] == ["integers"] * 2
+    assert kernels[-1].family == "matmul"
 
 
 def test_values():
