@@ -34,6 +34,7 @@ from tests.plan_checker import check_every_plan
 from tests.planning import pick_tiles
 from tests.random_graphs import RUNS
 from tests.random_steps import random_graph
+from tests.text_models import segments
 
 SHORT_RUN = 25
 LONG_RUN = int(os.environ.get("ONNX2GPU_TEST_GRAPHS", "1000"))
@@ -181,14 +182,20 @@ def check_graph(seed):
                     np.testing.assert_allclose(
                         got, x.arrays[run], 0, error, False, place, strict=True
                     )
-            check_repeatable(session, graph.feeds(RUNS - 1), results)
+            check_repeatable(session, graph, results)
     return drawn
 
 
-def check_repeatable(session, feeds, results):
+def check_repeatable(session, graph, results):
     """A call full of NaN leaves no trace, and the same input gives the same bits."""
+    feeds, repairs = graph.feeds(RUNS - 1), segments(session).compiler.repairs
+    widened = repairs.repaired
     spoiled = {name: x * np.nan if x.dtype.kind == "f" else x for name, x in feeds.items()}
     session.run(None, spoiled)
+    if repairs.repaired != widened:
+        # An integer made of NaN may be any number, and so one that halves cannot hold.
+        assert any(x.dtype.kind in "iu" for x in graph.values)
+        results = session.run(None, feeds)
     for again, before in zip(session.run(None, feeds), results, strict=True):
         assert again.tobytes() == before.tobytes()
 
