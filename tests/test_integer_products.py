@@ -137,6 +137,22 @@ ON_MATRICES = {
     "qdq-transposed-weights": node(
         "MatMul", decoded(codes(5, 96), zero()), node("Transpose", by_channel(weights(50, 96), 0))
     ),
+    "qdq-views-after-decoding": node(
+        "MatMul",
+        node("Reshape", decoded(codes(2, 9, 4, 8), zero()), [2, 9, 32]),
+        node("Transpose", node("Slice", decoded(codes(2, 12, 32)), [1], [11], [1]), perm=[0, 2, 1]),
+    ),
+    "qdq-views-of-weights": node(
+        "MatMul",
+        decoded(codes(5, 96), zero()),
+        node(
+            "Slice",
+            node("Reshape", decoded(weights(9600), zero(dtype=I8)), [96, 100]),
+            [3],
+            [60],
+            [1],
+        ),
+    ),
     "qdq-residual-block": residual_block(),
     "dynamic": exact(dynamic(normal(2, 5, 64), 64, 24)),
 }
@@ -145,6 +161,11 @@ IN_FLOATS = {
     "scales-along-the-sum": node("MatMul", decoded(codes(5, 8)), by_channel(weights(8, 6), 0)),
     "scales-by-input-channel": node(
         "Conv", decoded(codes(1, 8, 4)), by_channel(weights(6, 8, 3), 1)
+    ),
+    "scales-transposed-into-the-sum": node(
+        "MatMul",
+        node("Transpose", decoded(codes(3, 5), None, const(np.float32([0.5, 1, 2])), axis=0)),
+        decoded(weights(3, 6)),
     ),
     "scales-in-blocks": node(
         "MatMul",

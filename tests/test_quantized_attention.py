@@ -43,6 +43,12 @@ def equal_logits():
     return node("MatMul", rounded(weights, 1 / 64, U8(0)), values)
 
 
+def keys_transposed_after_decoding():
+    q, k, v = (decoded(codes(2, n, 24), zero(), SCALE) for n in (19, 150, 150))
+    scores = node("MatMul", q, node("Transpose", k, perm=[0, 2, 1]))
+    return node("MatMul", in_steps(node("Softmax", scores)), v)
+
+
 BLIND = np.where(np.arange(19)[:, None] * 9 > np.arange(150), 0, -np.inf).astype(np.float32)
 FUSED = {
     "unsigned": attention(in_steps),
@@ -50,6 +56,7 @@ FUSED = {
     "masked": attention(in_steps, mask=normal(2, 1, 150)),
     "a-query-sees-no-key": attention(without_nan, mask=BLIND),
     "ties": equal_logits(),
+    "keys-transposed-after-decoding": keys_transposed_after_decoding(),
     "one-step": attention(in_steps, keys=(2, 24, 5), values=(2, 5, 8)),
     "shared-keys": attention(in_steps, keys=(1, 24, 150), values=(1, 150, 40)),
 }

@@ -19,7 +19,7 @@ from onnx2gpu.graph.dtypes import (
     is_computed_in_float32,
     lowest,
 )
-from onnx2gpu.graph.movement import reshape
+from onnx2gpu.graph.movement import View, reshape
 from onnx2gpu.graph.sizes import Size, hint, product, same, same_shape
 from onnx2gpu.graph.tensor import SMALL, Constant, Elementwise, Tensor, cast, constant
 
@@ -118,6 +118,18 @@ def coded(x: Tensor) -> Coded | None:
     return None
 
 
+def _coded_through_views(x: Tensor) -> Coded | None:
+    """Exporters may decode keys first, and split and transpose them afterwards."""
+    if not isinstance(x, View):
+        return coded(x)
+    (source,) = x.inputs
+    found = _coded_through_views(source)
+    if not (found and found.is_uniform_along(*range(-source.rank, 0))):
+        return None
+    scale = None if found.scale is None else reshape(found.scale, [])
+    return Coded(x.of(found.codes), reshape(found.zero, []), scale)
+
+
 def unrounded(x: Coded) -> tuple[Tensor, Rounding] | None:
     """What `codes - zero` was quantised from, if with one constant scale and that zero point."""
     match x.codes:
@@ -156,7 +168,7 @@ def _as_code(zero: Tensor, dtype: DType) -> Tensor | None:
 
 def as_matmul_of_codes(result: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """The result of `matmul`, marked if its operands are codes."""
-    a, b = coded(left), coded(right)
+    a, b = _coded_through_views(left), _coded_through_views(right)
     if not (a and b and min(left.rank, right.rank) > 1):
         return result
     if not (a.is_uniform_along(-1) and b.is_uniform_along(-2)):

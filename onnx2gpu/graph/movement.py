@@ -48,11 +48,18 @@ class View(Tensor):
         """Functions cannot be compared, but the formulas that they give can."""
         return {"source": self.locate(_ANYWHERE[: self.rank]), "has_inverse": bool(self.place)}
 
+    def of(self, x: Tensor) -> Tensor:
+        """The same view of another tensor of its input's shape."""
+        return View(x, self.shape, self.locate, self.place)
+
 
 class Reshape(View):
     @property
     def attributes(self) -> dict[str, Any]:
         return {}
+
+    def of(self, x: Tensor) -> Tensor:
+        return reshape(x, self.shape)
 
 
 class Repeat(View):

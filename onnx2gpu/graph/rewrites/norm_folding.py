@@ -192,8 +192,7 @@ def _folded(reader: Reader, statistics: Statistics, product: Tensor) -> Tensor:
         x = x.inputs[0]
     x = cast(x, product.dtype)
     for view in reader.views:
-        is_reshape = isinstance(view, Reshape)
-        x = reshape(x, view.shape) if is_reshape else View(x, view.shape, view.locate, view.place)
+        x = view.of(x)
 
     def by_row(plane: Tensor) -> Tensor:
         def locate(position: Position) -> Position:
