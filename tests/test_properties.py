@@ -40,6 +40,7 @@ SHORT_RUN = 25
 LONG_RUN = int(os.environ.get("ONNX2GPU_TEST_GRAPHS", "1000"))
 TOLERANCES = {"fp32": 2e-4, "fp16": 1e-2}
 """Of the largest magnitude that went into a result."""
+TO_INTEGERS = ("Cast", "QuantizeLinear", "DynamicQuantizeLinear")
 
 LIMITS = {
     "no matrices": {"matrix": None},
@@ -192,9 +193,8 @@ def check_repeatable(session, graph, results):
     widened = repairs.repaired
     spoiled = {name: x * np.nan if x.dtype.kind == "f" else x for name, x in feeds.items()}
     session.run(None, spoiled)
-    if repairs.repaired != widened:
+    if repairs.repaired != widened and any(item.op_type in TO_INTEGERS for item in graph.nodes):
         # An integer made of NaN may be any number, and so one that halves cannot hold.
-        assert any(x.dtype.kind in "iu" for x in graph.values)
         results = session.run(None, feeds)
     for again, before in zip(session.run(None, feeds), results, strict=True):
         assert again.tobytes() == before.tobytes()

@@ -1,7 +1,7 @@
 """The steps that random graphs grow by. Each takes a graph and a float32 value, and gives one."""
 
 from tests.random_graphs import Graph
-from tests.random_steps import numbers  # noqa: F401 (it imports the other steps)
+from tests.random_steps import attention, numbers, quantized  # noqa: F401 (and so all others)
 from tests.random_steps.drawing import STEPS
 
 MAX_STEPS = 10

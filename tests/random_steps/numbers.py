@@ -6,7 +6,7 @@ from onnx import TensorProto
 from tests.random_graphs import need
 from tests.random_steps.arithmetic import unary
 from tests.random_steps.convolutions import convolution, mobile_block, pool
-from tests.random_steps.drawing import any_axes, any_window, step
+from tests.random_steps.drawing import any_axes, step
 from tests.random_steps.movement import gather, pad, reshape, slice_, tile, transpose
 from tests.random_steps.products import product
 from tests.random_steps.reductions import reduction
@@ -79,77 +79,3 @@ def large_mean(g, x):
     if g.chance(0.3):
         return g.add("Softmax", y)
     return g.add("LayerNormalization", y, g.operand(y.shape[-1:]), epsilon=0.25)
-
-
-def _zero_point(g, shape=()):
-    kind, middle = g.pick((np.int8, 0), (np.uint8, 128))
-    return (middle + g.numbers.integers(-9, 9, shape) * g.chance(0.6)).astype(kind)
-
-
-@step(8)
-def quantized(g, x):
-    """A product between QuantizeLinear and DequantizeLinear, which must give the very codes."""
-    need(x.is_exact and x.rank >= 2 and min(x.least))
-    x_scale, w_scale = np.float32(0.0137), np.float32(0.0031)
-    if x.rank > 2 and g.chance(0.7):
-        window, channels = any_window(g, x), x.fixed(1)
-        groups = g.pick(1, 1, g.pick(*(n for n in range(1, 9) if channels % n == 0)))
-        operator, attributes = "Conv", {"group": groups, **window}
-        shape = [
-            groups * g.length(24 // groups, False),
-            channels // groups,
-            *window["kernel_shape"],
-        ]
-    else:
-        operator, attributes, shape = "MatMul", {}, [x.fixed(-1), g.length(24, False)]
-    # With scales along the sum, it is no product of integers.
-    axis = g.pick(0, 1)
-    parameters = g.pick((), (shape[axis],))
-    scales = w_scale * g.numbers.integers(1, 3, parameters).astype(np.float32)
-    x_zero, w_zero = _zero_point(g), _zero_point(g, parameters)
-    steps = g.numbers.integers(-20, 21, shape) + 128 * (w_zero.dtype == np.uint8)
-    y = g.add("QuantizeLinear", x, 0.125, x_zero)
-    with g.in_units_of(1):
-        operands = (
-            g.add("DequantizeLinear", y, x_scale, x_zero),
-            g.add("DequantizeLinear", steps.astype(w_zero.dtype), scales, w_zero, axis=axis),
-        )
-        y = g.add(operator, *operands, **attributes)
-    # The sums are whole multiples of the two scales, so an odd step keeps them off the ties.
-    codes = g.add("QuantizeLinear", y, x_scale * w_scale * 51, np.int8(0))
-    return g.add("DequantizeLinear", codes, 0.0625, exact=True)
-
-
-@step(3)
-def quantized_attention(g, x):
-    """Its logits are exact, and an odd step keeps its weights off the ties."""
-    need(x.is_exact and x.rank >= 2 and min(x.least))
-    batch, keys = [g.pick(1, n, n, n) for n in x.shape[:-2]], g.length()
-    need(np.min(keys))
-
-    def rounded(y, scale):
-        zero_point = _zero_point(g)
-        codes = g.add("QuantizeLinear", y, scale, zero_point)
-        return g.add("DequantizeLinear", codes, scale, zero_point)
-
-    with g.in_units_of(1):
-        k, v = (g.operand([*batch, *s]) for s in ((x.shape[-1], keys), (keys, g.length(70))))
-        logits = rounded(g.add("MatMul", rounded(x, 0.125), rounded(k, 0.125)), 0.25)
-        logits = g.add("Add", logits, g.operand([keys])) if g.chance(0.5) else logits
-        weights, step_ = g.add("Softmax", logits), g.pick(0.137, 0.0537)
-        weights = g.add("Neg", weights) if g.chance(0.15) else weights
-        operands = rounded(weights, np.float32(step_)), rounded(v, 0.125)
-    return g.add("MatMul", *operands)
-
-
-@step(3)
-def dynamically_quantized(g, x):
-    """The range is exact, so its scale and codes are too."""
-    need(x.is_exact and min(x.least, default=0))
-    if x.rank >= 3 and g.chance(0.5):
-        x = g.add("MaxPool", x, exact=True, **any_window(g, x, dilates=False))
-    elif g.chance(0.7):
-        x = g.add("ReduceMax", x, any_axes(g, x), exact=True)
-    g.add("DynamicQuantizeLinear", x, outputs=3)
-    codes, _, zero_point = g.values[-3:]
-    return g.add("DequantizeLinear", codes, 1 / 64, zero_point, exact=True)

@@ -1,11 +1,9 @@
-"""Steps with matrix products and attention."""
-
-import math
+"""Steps with matrix products."""
 
 import numpy as np
 
 from tests.random_graphs import need
-from tests.random_steps.arithmetic import binary, choose, unary
+from tests.random_steps.arithmetic import binary, unary
 from tests.random_steps.drawing import earlier, step
 from tests.random_steps.movement import reshape, slice_, transpose
 from tests.random_steps.reductions import normalization
@@ -56,26 +54,24 @@ def norm_between_products(g, x):
     x = dense(x, width)
     for _ in range(g.pick(1, 1, 2)):
         y = normalized(x)
-        z = dense(_aside(g, y), width)
-        x = g.add("Add", g.pick(x, y), z) if g.chance(0.7) else z
+        if g.chance(0.25):
+            x = dense(_other_rows(g, y), width)
+        else:
+            z = dense(aside(g, y), width)
+            x = g.add("Add", g.pick(x, y), z) if g.chance(0.7) else z
         need(x.fixed(-1) == width)
     return x
 
 
-@step(4)
-def attention(g, x):
-    need(x.rank >= 2 and x.least[-1])
-    batch, depth, keys = [g.pick(1, n, n, n) for n in x.shape[:-2]], x.shape[-1], g.length()
-    need(np.min(keys))
-    queries = g.add("Tanh", x) if x.scale > 4 else x
-    scores = g.add("MatMul", queries, g.operand([*batch, depth, keys], depth))
-    for _ in range(g.pick(0, 1, 2)):
-        scores = g.pick(binary, binary, choose, unary)(g, scores)
-    values = g.operand([*batch, keys, g.length(70)])
-    return g.add("MatMul", g.add("Softmax", scores), values)
+def _other_rows(g, x):
+    """The same rows in another order, or some of them."""
+    if x.rank > 2 and g.chance(0.6):
+        order = [*g.random.sample(range(x.rank - 1), x.rank - 1), x.rank - 1]
+        return g.add("Transpose", x, perm=order, exact=True)
+    return g.add("Slice", x, [g.pick(0, 1)], [1000], [x.rank - 2], [g.pick(1, 2)], exact=True)
 
 
-def _few_rows(g, x, most):
+def few_rows(g, x, most):
     """Some rows along its last axis, whose number is fixed, as in a decoder's step."""
     need(x.fixed(-1) and min(x.least))
     rows = g.add("Reshape", x, [-1, x.shape[-1]], exact=True)
@@ -83,37 +79,15 @@ def _few_rows(g, x, most):
     return g.add("Gather", rows, g.pick([*range(count)], [[i] for i in range(count)]), exact=True)
 
 
-def _aside(g, x):
+def aside(g, x):
     """Mostly itself, and else what may keep its neighbours from fusing."""
     return g.pick(unary, binary, transpose, reshape, slice_)(g, x) if g.chance(0.2) else x
-
-
-@step(4)
-def one_query(g, x):
-    """Attention over a cache and new keys, which groups of heads share."""
-    rows = _few_rows(g, x, 8)
-    depth, heads, past = x.shape[-1], math.prod(rows.shape[:-1]), g.length()
-    groups, new = g.pick(*(n for n in range(1, 9) if heads % n == 0)), g.pick(1, 1, 1, 2)
-
-    def cache(width):
-        y = g.add("Concat", *(g.operand([groups, 1, n, width], 4) for n in (past, new)), axis=2)
-        y = g.add("Expand", y, [1, heads // groups, 1, 1])
-        return g.add("Reshape", y, [heads, -1, width])
-
-    queries = g.add("Reshape", g.add("Tanh", rows), [heads, 1, depth])
-    scores = g.add("MatMul", queries, g.add("Transpose", cache(depth), perm=[0, 2, 1]))
-    for _ in range(g.pick(0, 1, 2)):
-        scores = g.pick(binary, choose, unary)(g, scores)
-    weights = _aside(g, g.add("Softmax", scores))
-    if g.chance(0.3):
-        weights = g.add("Where", g.add("IsNaN", weights), 0.0, weights)
-    return g.add("MatMul", weights, cache(g.length(70, False)))
 
 
 @step(5)
 def feed_forward(g, x):
     """Quantised products of a few rows, at times after a normalisation and with a gate."""
-    y = _few_rows(g, x, 9)
+    y = few_rows(g, x, 9)
 
     def projection(y, columns):
         depth, bits, block = y.fixed(-1), g.pick(4, 4, 8), g.pick(16, 32, 64)
@@ -130,8 +104,8 @@ def feed_forward(g, x):
     elif g.chance(0.7):
         squares = g.add("ReduceMean", g.add("Mul", y, y), [-1])
         y = g.add("Div", y, g.add("Sqrt", g.add("Add", squares, 0.25)))
-    y, columns = _aside(g, y), g.length(70, False)
-    gate = _aside(g, projection(y, columns))
+    y, columns = aside(g, y), g.length(70, False)
+    gate = aside(g, projection(y, columns))
     if g.chance(0.4):
         return gate
-    return g.add("Mul", g.add("Sigmoid", gate), _aside(g, projection(_aside(g, y), columns)))
+    return g.add("Mul", g.add("Sigmoid", gate), aside(g, projection(aside(g, y), columns)))
